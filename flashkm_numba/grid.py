@@ -1,0 +1,71 @@
+"""From a survey of the rows to the fixed-point grid of their sums, or to a refusal."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import exact, rules
+from flashkm_numba.interface import Grid, Source
+
+# For each float type: its mantissa bits, and the exponent of its smallest number.
+_FLOATS = {"float16": (11, -24), "bfloat16": (8, -133), "float32": (24, -149)}
+_FLOAT64 = (53, -1074)
+_SMALLEST_SQUARABLE = 2.0**-511
+
+
+def center_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 for float32 and the narrower floats; float64 for all else."""
+    return np.dtype(np.float32 if dtype.kind in "fV" and dtype.itemsize <= 4 else np.float64)
+
+
+def largest_allowed(n_features: int) -> float:
+    """Beyond this size of a value, a squared distance can overflow float64."""
+    return float(2.0**511 / n_features**0.5)
+
+
+def refuse(bad: NDArray[np.bool_], complaint: str) -> None:
+    """Raise for the first bad problem, naming it if there are several."""
+    if bad.any():
+        where = f"Problem {bad.argmax()}: " if len(bad) > 1 else ""
+        raise ValueError(where + complaint)
+
+
+def checked_survey(source: Source, fitting: bool = True) -> NDArray[np.float64]:
+    """The source's survey, unless it shows values whose distances float64 cannot hold."""
+    survey = source.survey()
+    largest, limit = survey[:, 1], largest_allowed(source.n_features)
+    if not largest.max() < limit:
+        refuse(np.isnan(largest), "X contains NaN. Drop or impute the missing values.")
+        refuse(np.isinf(largest), "X contains infinity.")
+        refuse(
+            largest >= limit,
+            f"X has values beyond {limit:.1e}, so squared distances overflow float64. Rescale it.",
+        )
+    if fitting:
+        refuse(
+            (largest > 0) & (largest < _SMALLEST_SQUARABLE),
+            f"All of X is under {_SMALLEST_SQUARABLE:.1e}, so squared distances underflow float64. "
+            "Rescale it.",
+        )
+    return survey
+
+
+def choose_grid(source: Source, metric: int) -> Grid:
+    """A grid that holds every term of every sum exactly. It depends on no order or chunking."""
+    survey = checked_survey(source)
+    # 2**(exponent - 1) <= value < 2**exponent; zero and infinity give 0.
+    least, largest, lightest, heaviest = np.frexp(survey)[1].astype(np.int64).T
+    bits, floor = _FLOATS.get(source.dtype.name, _FLOAT64)
+    low = np.maximum(least - bits, 0 if source.dtype.kind in "biu" else floor)
+    high, weight_low = largest, np.zeros_like(low)
+    if metric == rules.COSINE:
+        length = largest + source.n_features.bit_length()
+        least, high = least - length - 1, np.ones_like(low)
+    if source.weighted:
+        least, high, weight_low = least + lightest - 1, high + heaviest, lightest - 53
+    if source.weighted or metric == rules.COSINE:
+        low = least - 53
+    lows = np.maximum(np.stack([low, weight_low], axis=1), _FLOAT64[1])
+    span = max((high - lows[:, 0]).max(), (heaviest - lows[:, 1]).max()) + 1
+    return Grid(lows, max(1, -(-int(span) // exact.LIMB_BITS)))

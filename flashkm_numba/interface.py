@@ -1,0 +1,153 @@
+"""What the Lloyd loop asks of a back end and of a source of rows.
+
+Everything works on a *batch* of problems that share the number of features; a single fit is a
+batch of one. Rows and centers of all problems lie end to end, and `starts[p]:starts[p + 1]` are
+those of problem `p`. `Array` is the back end's own kind (NumPy or CuPy); `NDArray` is on the host.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = Any
+Indices = NDArray[np.int64]
+
+
+class Grid(NamedTuple):
+    """The fixed-point grid of the cluster sums; see `exact`."""
+
+    lows: Indices  # [n_problems, 2]: the exponent of the lowest limb, for features and for weights
+    n_limbs: int
+
+
+@dataclass(eq=False)
+class Model:
+    """The centers of a batch and what moves them. A back end's `move` updates it in place."""
+
+    centers: Array  # [all centers, n_features], C order, float32 or float64
+    starts: Indices
+    grid: Grid
+    max_iter: int
+    metric: int
+    sums: Array  # int64 [all centers, n_limbs, n_features + 1]; the last column is the weight
+    thresholds: Array  # float64 [n_problems]: stop at or under this total squared shift
+    progress: Array  # int64 [n_problems, rules.PROGRESS_COLUMNS]
+    journal: Array  # float64 [n_problems, length, 2], a ring; see `rules.close_iteration`
+    workspace: Any = None  # whatever the back end derives from the centers
+
+
+class Strays(NamedTuple):
+    """Rows of positive weight, by descending distance from their centers, then by index."""
+
+    distances: NDArray[np.float64]
+    indices: Indices  # within the problem
+    labels: Indices
+    points: NDArray[np.float64]
+    weights: NDArray[np.float64]
+
+
+class Source(Protocol):
+    """The rows of a batch, wherever they are, and their current labels.
+
+    Labels are int32, count from 0 within each problem, and are -1 before the first sweep.
+    """
+
+    backend: "Backend"  # where the model lives
+    starts: Indices
+    n_features: int
+    dtype: np.dtype[Any]  # of the rows as stored
+    weighted: bool
+    burst: int  # how many iterations to queue before looking at the progress
+    labels: Array
+
+    def survey(self) -> NDArray[np.float64]:
+        """[n_problems, 4]: the least nonzero |x| and the largest; then the same of the weights.
+
+        The least is inf if all are zero. The largest is NaN if there is a NaN.
+        """
+
+    def forget(self) -> None:
+        """Start a new `labels` array of -1."""
+
+    def sweep(self, model: Model) -> None:
+        """Label the rows of running problems, and move each changed row between `model.sums`.
+
+        A row adds `factor * x`, rounded once to float64, and a weight; see `rules.pull`. The number
+        of changed labels is added to the N_CHANGED column of `model.progress`.
+        """
+
+    def label(self, model: Model) -> None:
+        """Label the rows of every problem, whatever its state, and leave the model alone."""
+
+    def measure(self, model: Model, distances: Array | None = None) -> Indices:
+        """Total weight * distance to the labeled centers: [n_problems, exact.TOTAL_LIMBS].
+
+        Each row's own float64 distance is written to `distances` if that is given.
+        """
+
+    def sizes(self, model: Model) -> Indices:
+        """How many rows carry each center's label."""
+
+    def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
+        """For each problem named, up to that many of its farthest rows."""
+
+    def take(self, indices: Indices) -> Array:
+        """These rows, as stored, in the back end's kind of array."""
+
+    def plus_plus(
+        self,
+        sample: Indices | None,
+        sample_starts: Indices,
+        draws: NDArray[np.float64],
+        starts: Indices,
+    ) -> Indices:
+        """Greedy k-means++ on the rows `sample` (None: all): the row chosen for each center.
+
+        Row `c` of `draws` holds the uniform numbers for center `c`: one for a problem's first
+        center, and `2 + int(ln K)` for each later one. A row's *term* is its weight times its
+        distance to the nearest center so far (its weight alone for the first center). Terms are
+        summed in lane order (see `Backend.move`) over runs of `rules.SEED_RUN` rows, and those sums
+        in lane order to the potential. A draw times the potential is a target. Adding up whole
+        runs in order finds the first positive run that reaches the target, and adding up its terms
+        from there the first row of positive weight that does; failing either, the last run or the
+        last row stands in. The candidate with the least new potential wins, the first on a tie.
+        """
+
+    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
+        """`step`, or a cheaper way to repeat it, such as a CUDA graph."""
+
+
+class Backend(Protocol):
+    """A device that can hold rows and models."""
+
+    name: str  # "cpu" or "cuda"
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """A new array on the device."""
+
+    def upload(self, array: Array, dtype: Any = None) -> Array:
+        """A C-ordered copy on the device."""
+
+    def download(self, array: Array) -> NDArray[Any]:
+        """The array on the host, once the work queued on it is done. It may be no copy."""
+
+    def block(self, points: Array, weights: Array | None, starts: Indices) -> Source:
+        """A source for 2-D rows, of any real dtype and strides, that are on the device.
+
+        Weights are float64, with the largest in [1, 2). A block's `labels` may be replaced by
+        the labels of an earlier sweep over the same rows, which is how chunks are streamed.
+        """
+
+    def move(self, model: Model, relocated: bool = False) -> None:
+        """Finish the iteration of each running problem; if `relocated`, of each starved one.
+
+        A running problem with a cluster of zero weight only becomes STARVED. Otherwise each center
+        becomes `exact.quotient` of its sums, scaled to unit length for the angular metrics, and
+        `rules.close_iteration` gets the total squared shift. A center with no weight, or no
+        direction, stays. Lengths and shifts are summed in *lane order*, over the features and then
+        over the centers: term `i` joins partial sum `i % 32`, and then partial sum `j` takes in
+        `j + 16`, `j + 8`, `j + 4`, `j + 2` and `j + 1`.
+        """

@@ -1,0 +1,175 @@
+"""The one Lloyd loop, for any back end, source of rows and batch of problems."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import exact, rules
+from flashkm_numba.grid import center_dtype, refuse
+from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
+
+_MOST_PROBLEMS_WITH_HISTORY = 64
+
+
+@dataclass
+class Fit:
+    """The outcome for a batch. Centers and labels stay where the source keeps them."""
+
+    model: Model
+    labels: Array
+    inertia: NDArray[np.float64]
+    n_iter: Indices
+    converged: NDArray[np.bool_]
+    history: list[list[list[float]]]  # [problem][iteration]: labels changed, squared shift
+
+
+def new_model(
+    backend: Backend,
+    centers: Array,
+    starts: Indices,
+    metric: int,
+    grid: Grid | None = None,
+    max_iter: int = 1,
+    thresholds: NDArray[np.float64] | None = None,
+) -> Model:
+    """A model around `centers`, which it will overwrite. Without a grid it can only label."""
+    n_problems = len(starts) - 1
+    grid = grid or Grid(np.zeros((n_problems, 2), np.int64), 0)
+    keeps_history = n_problems <= _MOST_PROBLEMS_WITH_HISTORY
+    return Model(
+        centers=centers,
+        starts=starts,
+        grid=grid,
+        max_iter=min(max_iter, np.iinfo(np.int64).max),
+        metric=metric,
+        sums=backend.zeros((len(centers), grid.n_limbs, centers.shape[1] + 1), np.int64),
+        thresholds=(
+            backend.zeros((n_problems,), np.float64)
+            if thresholds is None
+            else backend.upload(thresholds)
+        ),
+        progress=backend.zeros((n_problems, rules.PROGRESS_COLUMNS), np.int64),
+        journal=backend.zeros(
+            (n_problems, rules.JOURNAL_LENGTH if keeps_history else 1, 2), np.float64
+        ),
+    )
+
+
+def inertia(source: Source, model: Model, distances: Array | None = None) -> NDArray[np.float64]:
+    """Each problem's weighted sum of distances to the labeled centers."""
+    totals = exact.totals_to_floats(source.measure(model, distances))
+    refuse(np.isinf(totals), "The sum of squared distances overflows float64. Rescale X.")
+    return totals
+
+
+def stop_thresholds(
+    source: Source, grid: Grid, metric: int, tol: float
+) -> NDArray[np.float64] | None:
+    """`tol` times the mean weighted variance of the features; centers of unit length have 1 / D."""
+    if tol == 0:
+        return None
+    backend, n_problems = source.backend, len(source.starts) - 1
+    if metric != rules.EUCLIDEAN:
+        return np.full(n_problems, tol / source.n_features)
+    # The variance is the inertia of a single cluster, so it is as repeatable as a fit.
+    origins = backend.zeros((n_problems, source.n_features), center_dtype(source.dtype))
+    whole = new_model(backend, origins, np.arange(n_problems + 1), metric, grid)
+    source.forget()
+    source.sweep(whole)
+    backend.move(whole)
+    spread = inertia(source, whole)
+    weights = np.diff(source.starts).astype(np.float64)
+    if source.weighted:
+        limbs = backend.download(whole.sums[:, :, -1]).tolist()
+        lows = grid.lows[:, 1].tolist()
+        weights = np.array([exact.to_float_pair(*pair)[0] for pair in zip(limbs, lows, strict=True)])
+    return np.asarray(tol * (spread / weights / source.n_features))
+
+
+def run(
+    source: Source,
+    model: Model,
+    watch: Callable[[Model, Indices], None] | None = None,
+) -> Fit:
+    """Iterate until every problem has stopped, then label the rows by the final centers.
+
+    `watch(model, n_iter)` is called whenever the host has seen iterations finish.
+    """
+    backend = source.backend
+
+    def iterate() -> None:
+        source.sweep(model)
+        backend.move(model)
+
+    source.forget()
+    step = source.replayable(iterate)
+    history: list[list[list[float]]] = [[] for _ in model.starts[1:]]
+    burst, n_left = source.burst, model.max_iter
+    while n_left:
+        for _ in range(min(burst, n_left, rules.JOURNAL_LENGTH - 1)):
+            step()
+        progress = backend.download(model.progress)
+        starved = np.flatnonzero(progress[:, rules.STATE] == rules.STARVED)
+        if starved.size:
+            _relocate(source, model, starved)
+            progress = backend.download(model.progress)
+        # Iterations queued behind a starved one are wasted, and starvation comes in runs.
+        burst = 1 if starved.size else min(2 * burst, source.burst)
+        state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
+        _extend_history(history, backend, model, n_iter)
+        if watch:
+            watch(model, n_iter)
+        running = state == rules.RUNNING
+        n_left = model.max_iter - int(n_iter[running].min()) if running.any() else 0
+    source.label(model)
+    converged = state == rules.CONVERGED
+    return Fit(model, source.labels, inertia(source, model), n_iter, converged, history)
+
+
+def _extend_history(
+    history: list[list[list[float]]], backend: Backend, model: Model, n_iter: Indices
+) -> None:
+    if len(history) <= _MOST_PROBLEMS_WITH_HISTORY:
+        rings = backend.download(model.journal)
+        for entries, ring, count in zip(history, rings, n_iter.tolist(), strict=True):
+            entries += [ring[i % len(ring)].tolist() for i in range(len(entries), count)]
+
+
+def _relocate(source: Source, model: Model, starved: Indices) -> None:
+    """Finish an iteration in which empty clusters, in ascending order, take the farthest rows.
+
+    The rows are only lent: their labels stay, so the sums are put back afterwards.
+    """
+    backend, starts = source.backend, model.starts
+    weights = backend.download(model.sums[:, :, -1])
+    empty = {
+        p: starts[p] + np.flatnonzero(~weights[starts[p] : starts[p + 1]].any(axis=1))
+        for p in starved.tolist()
+    }
+    clusters, changes = [np.zeros(0, np.int64)], [np.zeros((0, *model.sums.shape[1:]), np.int64)]
+    for p, strays in source.strays(model, {p: len(empty[p]) for p in empty}).items():
+        if strays.distances.any():
+            terms = _terms(strays, model, p)
+            clusters += [empty[p][: len(terms)], starts[p] + strays.labels]
+            changes += [terms, -terms]
+    touched, position = np.unique(np.concatenate(clusters), return_inverse=True)
+    net = np.zeros((len(touched), *model.sums.shape[1:]), np.int64)
+    np.add.at(net, position, np.concatenate(changes))
+    where, loan = backend.upload(touched), backend.upload(net)
+    model.sums[where] += loan
+    backend.move(model, relocated=True)
+    model.sums[where] -= loan
+
+
+def _terms(strays: Strays, model: Model, problem: int) -> Indices:
+    """What each of these rows added to its cluster's sums."""
+    squared_lengths = np.cumsum(strays.points**2, axis=1)[:, -1]
+    pulls = np.array(
+        [rules.pull(model.metric, *row) for row in zip(strays.weights, squared_lengths, strict=True)]
+    )
+    (low, weight_low), n_limbs = model.grid.lows[problem].tolist(), model.grid.n_limbs
+    features = exact.digits(pulls[:, :1] * strays.points, low, n_limbs)
+    weights = exact.digits(pulls[:, 1:], weight_low, n_limbs)
+    return np.concatenate([features, weights], axis=2).transpose(1, 0, 2)

@@ -1,0 +1,70 @@
+"""The rules of an iteration, as scalar functions that both back ends compile.
+
+The GPU applies them on the device, so that iterations need not wait for the host.
+"""
+
+import math
+from typing import Any
+
+from numba.extending import register_jitable
+
+from flashkm_numba.exact import product
+
+EUCLIDEAN, COSINE, DOT = 0, 1, 2
+METRICS = {"euclidean": EUCLIDEAN, "cosine": COSINE, "dot": DOT}
+
+# The state of one problem. Sweeps touch running problems only.
+RUNNING = 0
+STARVED = 1  # a cluster is empty: the centers stay until the Lloyd loop has relocated rows
+CONVERGED = 2
+EXHAUSTED = 3  # stopped by max_iter
+
+# The columns of `Model.progress`, which has one row a problem.
+STATE, N_ITER, N_CHANGED = 0, 1, 2
+PROGRESS_COLUMNS = 3
+
+JOURNAL_LENGTH = 32  # the most iterations that may pass between two looks at the progress
+SEED_RUN = 256  # rows that k-means++ sums together
+
+
+@register_jitable
+def close_iteration(
+    progress: Any, journal: Any, shift: float, threshold: float, max_iter: int
+) -> None:
+    """Record one problem's finished iteration, and apply scikit-learn's stop rules."""
+    entry = progress[N_ITER] % len(journal)
+    journal[entry, 0] = progress[N_CHANGED]
+    journal[entry, 1] = shift
+    n_iter = progress[N_ITER] + 1
+    state = RUNNING
+    if progress[N_CHANGED] == 0 or shift <= threshold:
+        state = CONVERGED
+    elif n_iter >= max_iter:
+        state = EXHAUSTED
+    progress[STATE] = state
+    progress[N_ITER] = n_iter
+    progress[N_CHANGED] = 0
+
+
+@register_jitable
+def add_square(total: float, difference: float) -> float:
+    """One step of the contract's distance: float64, in feature order, without FMA."""
+    return total + product(difference, difference)
+
+
+@register_jitable
+def angular_distance(metric: int, squared_length: float, dot: float) -> float:
+    """|x| - x.c for DOT, and that over |x| for COSINE. A zero row is at distance 0."""
+    length = math.sqrt(squared_length)
+    gap = max(length - dot, 0.0)
+    return gap / length if metric == COSINE and length > 0 else gap
+
+
+@register_jitable
+def pull(metric: int, weight: float, squared_length: float) -> tuple[float, float]:
+    """What a row adds to its cluster: the factor on its features, and its weight."""
+    if metric != EUCLIDEAN and squared_length == 0:
+        return 0.0, 0.0
+    if metric == COSINE:
+        return weight / math.sqrt(squared_length), weight
+    return weight, weight
