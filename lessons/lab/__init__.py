@@ -1,0 +1,1 @@
+"""The tools of the course: emulator, grader, bench and pictures."""

@@ -1,0 +1,1 @@
+"""Python stand-ins for the PTX primitives."""
