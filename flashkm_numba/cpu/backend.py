@@ -1,0 +1,82 @@
+"""The CPU as an `interface.Backend`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import rules
+from flashkm_numba.cpu import move
+from flashkm_numba.cpu.dense import DenseBlock
+from flashkm_numba.cpu.gaps import SPARE_ENTRIES
+from flashkm_numba.cpu.jit import round_up
+from flashkm_numba.cpu.packing import TILE
+from flashkm_numba.cpu.rows import STRIP
+from flashkm_numba.cpu.sparse import SparseBlock
+from flashkm_numba.cpu.threads import cut, share, thread_count
+from flashkm_numba.interface import Indices, Model
+
+_CENTERS_PER_PIECE = 4
+
+
+class CpuBackend:
+    """Rows and models in NumPy arrays, and Numba kernels on a pool of threads."""
+
+    name = "cpu"
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        return np.zeros(shape, dtype)
+
+    def upload(self, array: Any, dtype: Any = None) -> NDArray[Any]:
+        return np.array(array, dtype, order="C")
+
+    def download(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def block(self, points: Any, weights: Any, starts: Indices) -> DenseBlock | SparseBlock:
+        """A source for a NumPy array or a SciPy CSR matrix."""
+        kind = DenseBlock if isinstance(points, np.ndarray) else SparseBlock
+        return kind(self, points, weights, starts)
+
+    def move(self, model: Model, relocated: bool = False) -> None:
+        if model.workspace is None:
+            model.workspace = cut(model.starts, _CENTERS_PER_PIECE), np.zeros(len(model.centers))
+        (pieces, shifts), progress = model.workspace, model.progress
+        state = rules.STARVED if relocated else rules.RUNNING
+        lows, angular = np.ascontiguousarray(model.grid.lows), model.metric != rules.EUCLIDEAN
+        if not relocated:
+            move.find_starved(model.starts, model.sums, progress)
+
+        def work(some: Indices, _: int) -> None:
+            means = np.zeros(round_up(model.centers.shape[1], move.WARP))
+            move.move_centers(
+                some, progress, state, model.sums, lows, angular, model.centers, shifts, means
+            )
+
+        share(pieces, 2 * model.sums.size, work)
+        move.close_iterations(
+            model.starts, shifts, model.thresholds, model.max_iter, state, progress, model.journal
+        )
+
+    def transform(self, points: Any, centers: NDArray[Any], metric: int) -> NDArray[Any]:
+        """[n_points, n_clusters] distances, not squared, in the centers' dtype."""
+        out = np.empty((points.shape[0], len(centers)), centers.dtype)
+        self.block(points, None, np.array([0, len(out)])).transform(centers, metric, out)
+        return out
+
+    @staticmethod
+    def bytes_per_row(n_features: int, dtype: Any) -> int:
+        """The most working memory that a dense block takes for each row, besides the row itself.
+
+        That is the rounded copy and a few words, whatever the dtype: rows are never converted.
+        """
+        return 2 * round_up(n_features, 2) + 96
+
+    @staticmethod
+    def fixed_bytes(n_centers: int, n_features: int, n_limbs: int) -> int:
+        """The most working memory that a model and a dense block take, however few the rows."""
+        width, height = round_up(n_features, move.WARP), round_up(n_centers + 1, TILE)
+        model = n_centers * (8 * (n_limbs * (n_features + 1) + n_features) + 64)
+        codebook = n_centers * (10 * width + 64) + 2 * min(n_centers * height, SPARE_ENTRIES)
+        per_thread = width * (4 * 8 * STRIP + 2 * TILE) + height * (4 * TILE + 8 * STRIP + 17)
+        return model + codebook + 2 * TILE * width + thread_count() * (per_thread + 2**15)

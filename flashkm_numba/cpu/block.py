@@ -1,0 +1,197 @@
+"""What dense and sparse blocks of rows have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import exact, rules
+from flashkm_numba.cpu.jit import frozen
+from flashkm_numba.cpu.plus_plus import Seeding, Trials, choose_rows, new_seeding
+from flashkm_numba.cpu.rows import describe, new_strip, survey_pieces
+from flashkm_numba.cpu.sums import Changes, Share
+from flashkm_numba.cpu.threads import (
+    PROBLEM,
+    PerWorker,
+    cut,
+    rounds,
+    select,
+    share,
+    threads_for,
+)
+from flashkm_numba.interface import Backend, Indices, Model, Strays
+
+_SURVEY_BUFFER = 128  # rows of 8 numbers; it stays in the fastest cache
+
+
+def survey_array(array: NDArray[Any], pieces: Indices) -> NDArray[np.float64]:
+    """For each piece of a 2-D array, its least nonzero magnitude and its largest."""
+    rows, extremes = describe(array), np.empty((len(pieces), 2))
+    buffers = PerWorker(lambda: new_strip(_SURVEY_BUFFER))
+    share(pieces, array.size / 2, lambda some, w: survey_pieces(some, rows, buffers[w], extremes))
+    return extremes
+
+
+class Block(ABC):
+    """An `interface.Source` for rows in this process's memory."""
+
+    burst = 1  # looking at the progress costs nothing here
+
+    def __init__(self, backend: Backend, points: Any, weights: Any, starts: Indices) -> None:
+        self.backend, self.points = backend, points
+        self.starts = np.array(starts, np.int64)
+        self.n_features, self.dtype = points.shape[1], points.dtype
+        self.weighted = weights is not None
+        self.weights = frozen(weights if self.weighted else np.zeros(0), np.float64)
+        self.pieces = cut(self.starts)
+        self._labels: NDArray[np.int32] | None = None
+        self._changes: Changes | None = None
+        self._labeled_by: Model | None = None  # as far as this block can vouch
+
+    @property
+    def labels(self) -> NDArray[np.int32]:
+        """Each row's label. Replace the array to change them; do not write into it."""
+        if self._labels is None:
+            self._labels = np.full(self.points.shape[0], -1, np.int32)
+        return self._labels
+
+    @labels.setter
+    def labels(self, labels: NDArray[np.int32]) -> None:
+        self._labels, self._labeled_by = labels, None
+
+    def forget(self) -> None:
+        self._labels = self._labeled_by = None
+
+    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def survey(self) -> NDArray[np.float64]:
+        extremes = np.ones((len(self.pieces), 4))
+        extremes[:, :2] = self._survey_points()
+        if self.weighted:
+            extremes[:, 2:] = survey_array(self.weights[:, None], self.pieces)
+        least, survey = (
+            self._by_problem(np.minimum, extremes),
+            self._by_problem(np.maximum, extremes),
+        )
+        survey[:, ::2] = least[:, ::2]
+        return survey
+
+    def sweep(self, model: Model) -> None:
+        running = model.progress[:, rules.STATE] == rules.RUNNING
+        pieces, n_points = select(self.pieces, running), len(self.labels)
+        if not len(pieces):
+            return
+        if self._changes is None:
+            counts = np.empty(len(self.pieces), np.int64)
+            self._changes = Changes(
+                np.empty(n_points, np.int64), np.empty(n_points, np.int32), counts
+            )
+        changes = self._changes
+        changes.counts[:] = 0
+        self._assign(model, running, changes)
+        self._labeled_by = model
+        n_changed = self._by_problem(np.add, changes.counts)
+        model.progress[:, rules.N_CHANGED] += n_changed
+        self._update_sums(model, pieces, changes, int(n_changed.sum()))
+
+    def _update_sums(self, model: Model, pieces: Indices, changes: Changes, n_changed: int) -> None:
+        cost = n_changed * (20 + self._row_cost * model.grid.n_limbs)
+        n_shares = min(threads_for(cost), len(model.sums))
+        lows = np.ascontiguousarray(model.grid.lows)
+        common = changes, self.labels, self.weights, model.starts, lows, model.metric, model.sums
+        for some in rounds(pieces, cost / n_shares):
+
+            def work(remainders: range, worker: int, some: Indices = some) -> None:
+                for remainder in remainders:
+                    self._shift_rows(worker, some, Share(remainder, n_shares), *common)
+
+            share(range(n_shares), cost, work)
+
+    def label(self, model: Model) -> None:
+        counts = np.empty(len(self.pieces), np.int64)
+        self._assign(model, None, Changes(np.empty(0, np.int64), np.empty(0, np.int32), counts))
+        self._labeled_by = model
+
+    def measure(self, model: Model, distances: Any = None) -> Indices:
+        totals = np.zeros((len(self.pieces), exact.TOTAL_LIMBS), np.int64)
+        self._measure(model, self.pieces, totals, np.empty(0) if distances is None else distances)
+        return self._by_problem(np.add, totals)
+
+    def sizes(self, model: Model) -> Indices:
+        centers: Any = self.labels
+        if len(self.starts) > 2:
+            centers = centers + np.repeat(model.starts[:-1], np.diff(self.starts))
+        return np.bincount(centers, minlength=len(model.centers))
+
+    def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
+        wanted = np.zeros(len(self.starts) - 1, bool)
+        wanted[list(counts)] = True
+        totals = np.zeros((len(self.pieces), exact.TOTAL_LIMBS), np.int64)
+        distances = np.empty(len(self.labels))
+        self._measure(model, select(self.pieces, wanted), totals, distances)
+        return {problem: self._farthest(distances, problem, counts[problem]) for problem in counts}
+
+    def _farthest(self, distances: NDArray[np.float64], problem: int, count: int) -> Strays:
+        start, stop = self.starts[problem : problem + 2]
+        own = distances[start:stop]
+        if self.weighted:
+            own[self.weights[start:stop] == 0] = -1
+        cutoff = np.partition(own, -count)[-count] if count < len(own) else 0
+        indices = np.flatnonzero(own >= max(cutoff, 0))
+        indices = indices[np.argsort(-own[indices], kind="stable")[:count]]
+        rows = start + indices
+        weights = self.weights[rows] if self.weighted else np.ones(len(rows))
+        labels = self.labels[rows].astype(np.int64)
+        return Strays(own[indices], indices, labels, self.take(rows).astype(np.float64), weights)
+
+    def plus_plus(
+        self, sample: Indices | None, sample_starts: Indices, draws: Any, starts: Indices
+    ) -> Indices:
+        rows = np.arange(self.points.shape[0]) if sample is None else np.array(sample, np.int64)
+        seeding = new_seeding(rows, np.array(sample_starts, np.int64), self.weights, starts)
+        return choose_rows(seeding, self._trials(seeding, starts), frozen(draws), starts)
+
+    def _by_problem(self, combine: np.ufunc, by_piece: NDArray[Any]) -> NDArray[Any]:
+        """Reduce an array with a row for each piece to one with a row for each problem."""
+        n_problems = len(self.starts) - 1
+        if n_problems == 1:
+            return combine.reduce(by_piece, keepdims=True)
+        # A chunk of a batch may hold no rows of some problems.
+        firsts = np.flatnonzero(np.diff(self.pieces[:, PROBLEM], prepend=-1))
+        result = np.zeros((n_problems, *by_piece.shape[1:]), by_piece.dtype)
+        if combine is np.minimum:
+            result[:] = np.inf
+        result[self.pieces[firsts, PROBLEM]] = combine.reduceat(by_piece, firsts)
+        return result
+
+    @property
+    @abstractmethod
+    def _row_cost(self) -> float:
+        """About how many cycles one pass over one row takes."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> NDArray[Any]:
+        """These rows, dense."""
+
+    @abstractmethod
+    def _survey_points(self) -> NDArray[np.float64]:
+        """`survey_array` for the pieces of the points."""
+
+    @abstractmethod
+    def _assign(self, model: Model, wanted: NDArray[np.bool_] | None, changes: Changes) -> None:
+        """Label the rows of the problems that are wanted; None is all."""
+
+    @abstractmethod
+    def _shift_rows(self, worker: int, *arguments: Any) -> None:
+        """Call the kernel that moves changed rows between sums."""
+
+    @abstractmethod
+    def _measure(self, model: Model, pieces: Indices, totals: Indices, distances: Any) -> None:
+        """Fill in these pieces' totals, and their rows' distances unless that array is empty."""
+
+    @abstractmethod
+    def _trials(self, seeding: Seeding, starts: Indices) -> Trials:
+        """What measures rows for k-means++."""

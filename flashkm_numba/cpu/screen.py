@@ -1,0 +1,127 @@
+"""Screen and certify: score a tile against a list of centers, and prove most winners right."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flashkm_numba.cpu import bounds, simd
+from flashkm_numba.cpu.bounds import Limits
+from flashkm_numba.cpu.distances import GROUP
+from flashkm_numba.cpu.jit import aligned, inline, round_up, routine
+from flashkm_numba.cpu.packing import (
+    BLUR,
+    NORM,
+    SPAN,
+    SQUARE,
+    STEP,
+    TILE,
+    Tiles,
+    first_bits,
+    new_tiles,
+)
+from flashkm_numba.cpu.rows import STRIP, new_strip
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory, for one tile at a time."""
+
+    strip: Any
+    indices: Any  # int64 [TILE]: the tile's rows
+    listed: Any  # int64 [n_clusters]: the labels to score
+    scores: Any  # float32 [n_clusters, TILE], in the order of `listed`
+    winners: Any  # int32 [TILE]: the label with the best score
+    best: Any  # float32 [TILE]: that score
+    radii: Any  # float32 [TILE]: its `bounds.reach`
+    marks: Any  # int8 [n_clusters]: all zero between uses
+
+
+class Bench(NamedTuple):
+    """One thread's working memory for the rows that the screen leaves undecided."""
+
+    lanes: Any  # int64 [STRIP]: their places in the tile
+    indices: Any  # int64 [STRIP]: their rows
+    rivals: Any  # int64 [n_clusters]: the labels that any of them may have
+    sums: Any  # float64 [n_clusters, STRIP]: exact distances or dot products
+
+
+def new_scratch(n_clusters: int, n_features: int) -> tuple[Scratch, Bench, Tiles]:
+    """A thread's working memory, with a tile to round rows into."""
+    room = round_up(n_clusters + 1, TILE)
+    scratch = Scratch(
+        new_strip(n_features),
+        np.empty(TILE, np.int64),
+        np.empty(room, np.int64),
+        aligned((round_up(n_clusters, GROUP), TILE), np.float32),
+        np.empty(TILE, np.int32),
+        np.empty(TILE, np.float32),
+        np.empty(TILE, np.float32),
+        np.zeros(room, np.int8),
+    )
+    lanes, indices = np.empty((2, STRIP), np.int64)
+    bench = Bench(lanes, indices, np.empty(room, np.int64), np.empty((room, STRIP)))
+    return scratch, bench, new_tiles(1, n_features)
+
+
+@inline
+def _score(dots: Any, steps: Any, center_facts: Any, label: int) -> Any:
+    """|c|^2 - 2 x.c from integer dot products, given -2 times the rows' steps."""
+    products = simd.convert(dots, np.float32) * steps
+    return simd.multiply_add(products, center_facts[label, STEP], center_facts[label, SQUARE])
+
+
+@routine
+def score_tile(
+    words: Any,
+    facts: Any,
+    center_words: Any,
+    center_facts: Any,
+    listed: Any,
+    first: int,
+    count: int,
+    scores: Any,
+) -> None:
+    """Score a tile against the centers `listed[first:count]`.
+
+    The dot products of SPAN rows with four centers stay in registers while the words stream by, so
+    each load feeds four multiplications. They are integers, and exact.
+    """
+    for span in range(TILE // SPAN):
+        lane = span * SPAN
+        steps = -2 * simd.load(facts, (STEP, lane), SPAN)
+        for i in range(first - first % GROUP, count, GROUP):
+            a, b = listed[i], listed[min(i + 1, count - 1)]
+            c, d = listed[min(i + 2, count - 1)], listed[min(i + 3, count - 1)]
+            with_a = with_b = with_c = with_d = simd.fill(0, np.int32, SPAN)
+            for word in range(words.shape[1]):
+                x = simd.load(words, (span, word, 0), SPAN)
+                with_a = simd.add_pair_products(with_a, x, center_words[a, word])
+                with_b = simd.add_pair_products(with_b, x, center_words[b, word])
+                with_c = simd.add_pair_products(with_c, x, center_words[c, word])
+                with_d = simd.add_pair_products(with_d, x, center_words[d, word])
+            simd.store(scores, (i, lane), _score(with_a, steps, center_facts, a))
+            simd.store(scores, (i + 1, lane), _score(with_b, steps, center_facts, b))
+            simd.store(scores, (i + 2, lane), _score(with_c, steps, center_facts, c))
+            simd.store(scores, (i + 3, lane), _score(with_d, steps, center_facts, d))
+
+
+@routine
+def certify_tile(facts: Any, count: int, limits: Limits, scratch: Scratch) -> int:
+    """Find each row's best of `count` scores. Return a bit for each row that is still in doubt."""
+    undecided = 0
+    for lane in range(0, TILE, SPAN):
+        best = second = simd.fill(np.inf, np.float32, SPAN)
+        winners = simd.fill(scratch.listed[0], np.int32, SPAN)
+        for i in range(count):
+            score = simd.load(scratch.scores, (i, lane), SPAN)
+            winners = simd.where(score < best, scratch.listed[i], winners)
+            second = min(second, max(best, score))
+            best = min(best, score)
+        norm, blur = simd.load(facts, (NORM, lane), SPAN), simd.load(facts, (BLUR, lane), SPAN)
+        radius = bounds.reach(best, norm, simd.load(facts, (SQUARE, lane), SPAN), blur, limits)
+        norms = 2 * min(norm + radius, limits.norm)
+        decided = second - best > bounds.margin(norms, radius, norm, blur, limits)
+        undecided |= (simd.bit_set(decided) ^ first_bits(SPAN)) << lane
+        simd.store(scratch.winners, lane, winners)
+        simd.store(scratch.best, lane, best)
+        simd.store(scratch.radii, lane, radius)
+    return undecided

@@ -1,0 +1,276 @@
+"""The vector primitives that kernels are written in. Each is a few machine instructions.
+
+Lane counts must be compile-time constants. An index is an integer or a tuple, and is not checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from flashkm_numba.cpu.vector import I32, Vector, shuffle, spread
+
+# What Numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can change.
+_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+REGISTER_LANES = 16 if "+avx512bw" in _FEATURES else 8 if "+avx2" in _FEATURES else 4  # of 32 bits
+
+
+def primitive(define: Callable[..., Any]) -> Any:
+    """A Numba intrinsic: `define` maps argument types to a signature and the code to emit."""
+    return intrinsic(prefer_literal=True)(define)
+
+
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
+def _suffix(vector: Vector) -> str:
+    return f"v{vector.lanes}{'f' if vector.is_float else 'i'}{vector.dtype.bitwidth}"
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
+    """Emit the address of `array[index]`, which are the first two arguments."""
+    (array_type, index_type), (array, index) = signature.args[:2], values[:2]
+    pairs: Any = [(index, index_type)]
+    if isinstance(index_type, types.BaseTuple):
+        pairs = zip(cgutils.unpack_tuple(builder, index), index_type, strict=True)
+    indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+    view = context.make_array(array_type)(context, builder, array)
+    pointer = cgutils.get_item_pointer(context, builder, array_type, view, indices)
+    return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
+
+
+def first_lanes(context: Any, builder: Any, count: Any, lanes: int) -> Any:
+    """Emit the mask of the lanes below `count`, an int64."""
+    counts = spread(context, builder, count, types.int64, Vector(types.int64, lanes))
+    return builder.icmp_signed("<", counts.type(list(range(lanes))), counts)
+
+
+@primitive
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The `lanes` consecutive elements from `array[index]` on."""
+    vector = Vector(array.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, values, vector), align=1)
+
+    return vector(array, index, lanes), emit
+
+
+@primitive
+def load_first(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
+    """`load` that touches at most `count` elements, and leaves the other lanes zero."""
+    vector = Vector(array.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = _pointer(context, builder, signature, values, vector)
+        mask = first_lanes(context, builder, values[3], vector.lanes)
+        zeros = context.get_value_type(vector)(None)
+        name = f"llvm.masked.load.{_suffix(vector)}.p0"
+        return _call(builder, name, zeros.type, pointer, I32(1), mask, zeros)
+
+    return vector(array, index, lanes, types.int64), emit
+
+
+@primitive
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write the lanes to consecutive elements from `array[index]` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _pointer(context, builder, signature, values, vector), align=1)
+
+    return (types.none(array, index, vector), emit) if array.dtype == vector.dtype else None
+
+
+@primitive
+def store_first(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """`store` that writes at most `count` elements."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _pointer(context, builder, signature, values, vector)
+        mask = first_lanes(context, builder, values[3], vector.lanes)
+        name = f"llvm.masked.store.{_suffix(vector)}.p0"
+        _call(builder, name, ir.VoidType(), values[2], pointer, I32(1), mask)
+
+    signature = types.none(array, index, vector, types.int64)
+    return (signature, emit) if array.dtype == vector.dtype else None
+
+
+@primitive
+def fill(_: Any, value: Any, dtype: Any, lanes: Any) -> Any:
+    """`value` in every lane."""
+    vector = Vector(dtype.instance_type, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return spread(context, builder, values[0], value, vector)
+
+    return vector(value, dtype, lanes), emit
+
+
+@primitive
+def convert(_: Any, vector: Any, dtype: Any) -> Any:
+    """The same numbers in another type, given as such or as `array.dtype`. Integers only narrow."""
+    result = Vector(dtype.dtype, vector.lanes)
+    if vector.is_float and result.is_float:
+        name = "fpext" if result.dtype.bitwidth > vector.dtype.bitwidth else "fptrunc"
+    else:
+        name = "fptosi" if vector.is_float else "sitofp" if result.is_float else "trunc"
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return getattr(builder, name)(values[0], context.get_value_type(result))
+
+    return result(vector, dtype), emit
+
+
+@primitive
+def reinterpret(_: Any, vector: Any, dtype: Any) -> Any:
+    """The same bits in another type of the same size."""
+    result = Vector(dtype.instance_type, vector.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return result(vector, dtype), emit
+
+
+@primitive
+def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    """As `np.where`. One of the two may be a scalar."""
+    vector = chosen if isinstance(chosen, Vector) else other
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        first = spread(context, builder, values[1], chosen, vector)
+        return builder.select(values[0], first, spread(context, builder, values[2], other, vector))
+
+    return vector(mask, chosen, other), emit
+
+
+def _unary(name: str) -> Any:
+    def define(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return _call(builder, f"llvm.{name}.{_suffix(vector)}", values[0].type, *values)
+
+        return vector(vector), emit
+
+    return primitive(define)
+
+
+def _ternary(name: str) -> Any:
+    def define(_: Any, vector: Any, factor: Any, addend: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(values, signature.args, strict=True)
+            operands = [spread(context, builder, *pair, vector) for pair in pairs]
+            return _call(builder, f"llvm.{name}.{_suffix(vector)}", values[0].type, *operands)
+
+        return vector(vector, factor, addend), emit
+
+    return primitive(define)
+
+
+sqrt = _unary("sqrt")
+absolute = _unary("fabs")
+fused = _ternary("fma")  # a * b + c, rounded once
+multiply_add = _ternary("fmuladd")  # a * b + c, fused only if this CPU has the instruction
+
+
+def _fold(combine: Callable[..., Any]) -> Any:
+    """Reduce a vector by halves: lane `j` takes in lane `j + lanes / 2`, and so on."""
+
+    def define(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            value = values[0]
+            while (half := value.type.count // 2) > 0:
+                low, high = (shuffle(builder, value, value, range(i, i + half)) for i in (0, half))
+                value = combine(builder, low, high)
+            return builder.extract_element(value, I32(0))
+
+        return vector.dtype(vector), emit
+
+    return primitive(define)
+
+
+total = _fold(lambda builder, a, b: builder.fadd(a, b))
+highest = _fold(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+lowest = _fold(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+
+
+@primitive
+def bit_set(_: Any, mask: Any) -> Any:
+    """An int64 whose bit `i` is lane `i` of the mask."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), ir.IntType(64))
+
+    return types.int64(mask), emit
+
+
+@primitive
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The position of the lowest set bit. `bits &= bits - 1` then clears it."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.cttz(values[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+@primitive
+def transpose(_: Any, array: Any, index: Any) -> Any:
+    """Transpose the 8 x 8 block of consecutive elements at `array[index]`, in place."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first = _pointer(context, builder, signature, values, Vector(array.dtype, 8))
+        pointers = [builder.gep(first, [I32(i)]) for i in range(8)]
+        rows = [builder.load(pointer, align=1) for pointer in pointers]
+        for hop in 1, 2, 4:  # swap the off-diagonal blocks of this size
+            upper = [8 + j - hop if j & hop else j for j in range(8)]
+            lower = [8 + j if j & hop else j + hop for j in range(8)]
+            rows = [
+                shuffle(builder, rows[i & ~hop], rows[i | hop], lower if i & hop else upper)
+                for i in range(8)
+            ]
+        for row, pointer in zip(rows, pointers, strict=True):
+            builder.store(row, pointer, align=1)
+
+    return types.none(array, index), emit
+
+
+def _add_pair_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    """Emit `add_pair_products` for one register."""
+    lanes, bits = REGISTER_LANES, 32 * REGISTER_LANES
+    if {16: "+avx512vnni", 8: "+avxvnni"}.get(lanes) in _FEATURES:
+        return _call(builder, f"llvm.x86.avx512.vpdpwssd.{bits}", sums.type, sums, left, right)
+    if lanes > 4:
+        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        halves = [
+            builder.bitcast(v, ir.VectorType(ir.IntType(16), 2 * lanes)) for v in (left, right)
+        ]
+        return builder.add(sums, _call(builder, name, sums.type, *halves))
+    halves = [builder.bitcast(v, ir.VectorType(ir.IntType(16), 2 * lanes)) for v in (left, right)]
+    products = builder.mul(*(builder.sext(v, ir.VectorType(I32, 2 * lanes)) for v in halves))
+    even, odd = (shuffle(builder, products, products, range(i, 2 * lanes, 2)) for i in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+@primitive
+def add_pair_products(_: Any, sums: Any, words: Any, word: Any) -> Any:
+    """`sums + a0 * b0 + a1 * b1`, where each int32 of `words`, and `word`, holds two int16."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        right = spread(context, builder, values[2], word, Vector(types.int32, REGISTER_LANES))
+        parts = []
+        for first in range(0, sums.lanes, REGISTER_LANES):
+            lanes = range(first, first + REGISTER_LANES)
+            old, left = (shuffle(builder, value, value, lanes) for value in values[:2])
+            parts.append(_add_pair_products(builder, old, left, right))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return parts[0]
+
+    return sums(sums, words, word), emit

@@ -1,0 +1,128 @@
+"""A block of CSR rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import rules
+from flashkm_numba.cpu import sparse_kernels as kernels
+from flashkm_numba.cpu.block import Block, survey_array
+from flashkm_numba.cpu.jit import aligned, frozen, round_up
+from flashkm_numba.cpu.plus_plus import Seeding, new_trial
+from flashkm_numba.cpu.rows import STRIP, describe
+from flashkm_numba.cpu.sparse_kernels import Csr, SparseBook
+from flashkm_numba.cpu.sums import Changes
+from flashkm_numba.cpu.threads import START, STOP, PerWorker, count_rows, cut, select, share
+from flashkm_numba.interface import Backend, Indices, Model
+
+
+def _new_strips(n_strips: int, n_features: int) -> NDArray[np.float64]:
+    return aligned((n_strips, round_up(n_features, STRIP), STRIP), np.float64)
+
+
+class SparseTrials:
+    """A `plus_plus.Trials` for CSR rows."""
+
+    def __init__(self, csr: Csr, seeding: Seeding, row_cost: float) -> None:
+        self._csr, self._seeding, self._row_cost = csr, seeding, row_cost
+        n_strips = -(-len(seeding.run_sums) // STRIP)
+        self._scratch = PerWorker(
+            lambda: (
+                new_trial(seeding),
+                _new_strips(n_strips, csr.n_features),
+                np.zeros(n_strips * STRIP),
+            )
+        )
+
+    def prepare(self, active: NDArray[np.bool_]) -> None:
+        """The kernel reads the candidates straight from the matrix."""
+
+    def run(self, pieces: Indices, commit: bool) -> None:
+        def work(some: Indices, worker: int) -> None:
+            kernels.try_sparse(some, self._seeding, commit, self._csr, self._scratch[worker])
+
+        share(pieces, count_rows(pieces) * self._row_cost, work)
+
+
+class SparseBlock(Block):
+    """The rows of a SciPy CSR matrix or array."""
+
+    def __init__(self, backend: Backend, points: Any, weights: Any, starts: Indices) -> None:
+        if not points.has_canonical_format:
+            points = points.copy()
+            points.sum_duplicates()
+        super().__init__(backend, points, weights, starts)
+        values = frozen(points.data, np.float32 if points.dtype == np.float32 else np.float64)
+        indptr = frozen(points.indptr, np.int64)
+        self._csr = Csr(indptr, frozen(points.indices), values, self.n_features)
+        self._book: SparseBook | None = None
+
+    @property
+    def _row_cost(self) -> float:
+        return 20 + 5 * len(self._csr.values) / max(1, self.points.shape[0])
+
+    def take(self, indices: Indices) -> NDArray[Any]:
+        return self.points[indices].toarray()
+
+    def transform(self, centers: NDArray[Any], metric: int, out: NDArray[Any]) -> None:
+        """Write the distance from each row to each center."""
+        book = self._describe(centers, np.array([0, len(centers)]), None)
+        cost = out.size * 2 * self._row_cost
+        share(
+            self.pieces,
+            cost,
+            lambda some, _: kernels.transform_sparse(some, self._csr, book, metric, out),
+        )
+
+    def _survey_points(self) -> NDArray[np.float64]:
+        pieces = self.pieces.copy()
+        pieces[:, [START, STOP]] = self._csr.indptr[pieces[:, [START, STOP]]]
+        return survey_array(self._csr.values[:, None], pieces)
+
+    def _describe(self, centers: NDArray[Any], starts: Indices, wanted: Any) -> SparseBook:
+        """A book of these centers, valid for the problems that are wanted."""
+        pieces, rows = cut(starts, STRIP), describe(centers)
+        n_slots = len(pieces) * STRIP
+        strip_starts = np.concatenate([[0], np.cumsum(-(-np.diff(starts) // STRIP))])
+        if self._book is None or len(self._book.counts) != n_slots:
+            self._book = SparseBook(
+                strip_starts,
+                _new_strips(len(pieces), self.n_features),
+                np.zeros((2, n_slots)),
+                np.zeros(n_slots, np.int64),
+                np.empty((n_slots, self.n_features), np.int64),
+                np.empty((n_slots, self.n_features)),
+            )
+        book = self._book._replace(strip_starts=strip_starts)
+
+        def work(some: Indices, _: int) -> None:
+            kernels.describe_centers(some, rows, book, np.empty(STRIP, np.int64))
+
+        share(select(pieces, wanted), 3 * centers.size, work)
+        return book
+
+    def _assign(self, model: Model, wanted: NDArray[np.bool_] | None, changes: Changes) -> None:
+        book, pieces = (
+            self._describe(model.centers, model.starts, wanted),
+            select(self.pieces, wanted),
+        )
+        n_strips, angular = int(np.diff(book.strip_starts).max()), model.metric != rules.EUCLIDEAN
+        common = self._csr, self.labels, model.starts, book, angular, changes
+
+        def work(some: Indices, _: int) -> None:
+            kernels.assign_sparse(some, *common, np.empty(n_strips * STRIP))
+
+        share(pieces, count_rows(pieces) * self._row_cost * n_strips, work)
+
+    def _shift_rows(self, worker: int, *arguments: Any) -> None:
+        kernels.shift_sparse_rows(*arguments, self._csr)
+
+    def _measure(self, model: Model, pieces: Indices, totals: Indices, distances: Any) -> None:
+        book = self._describe(model.centers, model.starts, None)
+        common = self._csr, self.weights, self.labels, book, model.metric, totals, distances
+        cost = count_rows(pieces) * 2 * self._row_cost
+        share(pieces, cost, lambda some, _: kernels.measure_sparse(some, *common))
+
+    def _trials(self, seeding: Seeding, starts: Indices) -> SparseTrials:
+        return SparseTrials(self._csr, seeding, self._row_cost)

@@ -1,0 +1,130 @@
+"""Cutting work into pieces, and sharing the pieces among threads.
+
+Kernels release the GIL and run on an ordinary thread pool. Numba's own threading layers are never
+started: one kills a forked child, and another aborts when two Python threads use it.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+
+from flashkm_numba.interface import Indices
+
+PIECE_ROWS = 1024
+
+# The columns of a table of pieces. A piece is a range of rows of one problem.
+PROBLEM, START, STOP, NUMBER = 0, 1, 2, 3
+
+# Costs are rough counts of CPU cycles.
+_WORTH_A_THREAD = 400_000  # waking a thread costs a good part of this
+_LONGEST_CALL = 100_000_000  # Python sees Ctrl-C only between calls
+_CALLS_PER_THREAD = 4  # evens out pieces of unequal cost
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(_most_threads(), thread_name_prefix="flashkm")
+
+
+def _most_threads() -> int:
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+_pool: ThreadPoolExecutor
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)  # a child has none of its parent's threads
+
+
+def thread_count() -> int:
+    """Numba's thread setting, without starting its threading layer."""
+    try:
+        numba.threading_layer()
+    except ValueError:  # not started, so `numba.set_num_threads` has not been called
+        return _most_threads()
+    return int(numba.get_num_threads())
+
+
+def threads_for(cost: float) -> int:
+    """How many threads work of this cost deserves."""
+    return 1 if cost < 2 * _WORTH_A_THREAD else min(thread_count(), int(cost // _WORTH_A_THREAD))
+
+
+def cut(starts: Indices, length: int = PIECE_ROWS) -> Indices:
+    """The table of pieces of at most `length` rows that cover each problem, in order."""
+    if len(starts) == 2 and 0 < starts[1] - starts[0] <= length:
+        return np.array([[0, starts[0], starts[1], 0]], np.int64)
+    counts = -((starts[:-1] - starts[1:]) // length)
+    problems = np.repeat(np.arange(len(counts)), counts)
+    numbers = np.arange(len(problems))
+    begins = starts[problems] + length * (numbers - (np.cumsum(counts) - counts)[problems])
+    ends = np.minimum(begins + length, starts[problems + 1])
+    return np.stack([problems, begins, ends, numbers], axis=1)
+
+
+def select(pieces: Indices, wanted: Any) -> Indices:
+    """The pieces of the problems that a boolean array names; None names all."""
+    return pieces if wanted is None or wanted.all() else pieces[wanted[pieces[:, PROBLEM]]]
+
+
+def count_rows(pieces: Indices) -> int:
+    """How many rows these pieces hold."""
+    if len(pieces) and pieces[0, PROBLEM] == pieces[-1, PROBLEM]:
+        return int(pieces[-1, STOP] - pieces[0, START])
+    return int((pieces[:, STOP] - pieces[:, START]).sum())
+
+
+def _split(items: Any, count: int) -> list[Any]:
+    count = max(1, min(count, len(items)))
+    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+
+
+def rounds(items: Any, cost: float) -> list[Any]:
+    """Slices of `items` that are each short enough for one call."""
+    return [items] if cost <= _LONGEST_CALL else _split(items, int(cost // _LONGEST_CALL) + 1)
+
+
+def share(items: Any, cost: float, work: Callable[[Any, int], Any]) -> None:
+    """Call `work(some_items, worker)` on slices that cover `items`, whose total cost is `cost`.
+
+    Calls that overlap in time have different `worker` numbers, to choose their scratch memory by.
+    """
+    if not len(items):
+        return
+    n_threads = min(threads_for(cost), len(items))
+    if n_threads <= 1 and cost <= _LONGEST_CALL:
+        work(items, 0)
+        return
+    queue = deque(_split(items, max(_CALLS_PER_THREAD * n_threads, int(cost // _LONGEST_CALL))))
+
+    def drain(worker: int) -> None:
+        while True:
+            try:
+                some = queue.popleft()
+            except IndexError:
+                return
+            work(some, worker)
+
+    helpers = [_pool.submit(drain, worker) for worker in range(1, n_threads)]
+    try:
+        drain(0)
+    finally:
+        queue.clear()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+class PerWorker(dict[int, Any]):
+    """Scratch memory by worker number, made on first use."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, worker: int) -> Any:
+        return self.setdefault(worker, self._make())
