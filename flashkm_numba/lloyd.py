@@ -10,7 +10,7 @@ from flashkm_numba import exact, rules
 from flashkm_numba.grid import center_dtype, refuse
 from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
 
-_MOST_PROBLEMS_WITH_HISTORY = 64
+MOST_PROBLEMS_WITH_HISTORY = 64
 
 
 @dataclass
@@ -37,7 +37,7 @@ def new_model(
     """A model around `centers`, which it will overwrite. Without a grid it can only label."""
     n_problems = len(starts) - 1
     grid = grid or Grid(np.zeros((n_problems, 2), np.int64), 0)
-    keeps_history = n_problems <= _MOST_PROBLEMS_WITH_HISTORY
+    keeps_history = n_problems <= MOST_PROBLEMS_WITH_HISTORY
     return Model(
         centers=centers,
         starts=starts,
@@ -131,7 +131,7 @@ def run(
 def _extend_history(
     history: list[list[list[float]]], backend: Backend, model: Model, n_iter: Indices
 ) -> None:
-    if len(history) <= _MOST_PROBLEMS_WITH_HISTORY:
+    if len(history) <= MOST_PROBLEMS_WITH_HISTORY:
         rings = backend.download(model.journal)
         for entries, ring, count in zip(history, rings, n_iter.tolist(), strict=True):
             entries += [ring[i % len(ring)].tolist() for i in range(len(entries), count)]

@@ -1,0 +1,227 @@
+"""`batched_kmeans`: many problems in one call."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import issparse
+
+from flashkm_numba import arrays, devices, fitting, rules, validate
+from flashkm_numba.grid import center_dtype, refuse
+from flashkm_numba.interface import Array, Indices
+
+
+class BatchResult(NamedTuple):
+    """What `batched_kmeans` returns. Each field is indexed by problem.
+
+    Attributes
+    ----------
+    labels : int32 array of shape (n_problems, n_points), or list of arrays
+        A list if `X` is one.
+    centers : array of shape (n_problems, n_clusters, n_features), or list of arrays
+        A list if `X` is one, or if the numbers of clusters differ.
+    inertia : float64 array of shape (n_problems,)
+    n_iter : int64 array of shape (n_problems,)
+    """
+
+    labels: Any
+    centers: Any
+    inertia: Any
+    n_iter: Any
+
+
+def batched_kmeans(
+    X: Any,
+    n_clusters: int | Sequence[int],
+    *,
+    init: Any = "k-means++",
+    max_iter: int = 300,
+    tol: float = 1e-4,
+    metric: str = "euclidean",
+    random_state: Any = None,
+    device: str = "auto",
+    sample_weight: Any = None,
+) -> BatchResult:
+    """Cluster many independent problems at once.
+
+    Each problem stops at its own iteration, and from the same initial centers it ends bit for bit
+    as `KMeans` would end it alone.
+
+    Parameters
+    ----------
+    X : array of shape (n_problems, n_points, n_features), or list of 2-D arrays
+        NumPy, CuPy or torch. The problems of a list may differ in their numbers of points.
+    n_clusters : int or sequence of int
+        One number for all problems, or one for each.
+    init : {"k-means++", "random"}, array or list of arrays, default="k-means++"
+        A method, or each problem's initial centers. There is one run.
+    max_iter, tol, metric, random_state, device
+        As for `KMeans`.
+    sample_weight : array of shape (n_problems, n_points), or list of arrays, default=None
+        Non-negative weights.
+
+    Returns
+    -------
+    BatchResult
+        Arrays of the kind and on the device of `X`.
+
+    Raises
+    ------
+    ValueError
+        For a bad problem, with its index, before any iteration.
+
+    Examples
+    --------
+    >>> problems = [[[0.0], [2.0]], [[0.0], [1.0], [10.0], [11.0]]]
+    >>> batched_kmeans(problems, [1, 2], random_state=0).inertia
+    array([2., 1.])
+    """
+    validate.parameters(
+        "batched_kmeans",
+        init=init,
+        max_iter=max_iter,
+        tol=tol,
+        metric=metric,
+        random_state=random_state,
+        device=device,
+    )
+    ragged = _is_list(X)
+    if ragged and not X:
+        raise ValueError("X is empty: it has no problems.")
+    with devices.following(X[0] if ragged else X, device) as kind:
+        points, n_points = _join_list(X, kind) if ragged else _join_array(X, kind)
+        counts = _cluster_counts(n_clusters, len(n_points))
+        validate.enough_points(n_points, counts)
+        weights = None if sample_weight is None else _join_weights(sample_weight, n_points)
+        rows = validate.weighted_rows(points, validate.starts_of(n_points), weights)
+        if not isinstance(init, str):
+            init = _join_init(init, kind, counts, points)
+        starts = validate.starts_of(counts)
+        settings = fitting.Settings(
+            starts, init, int(max_iter), float(tol), rules.METRICS[metric], random_state
+        )
+        with devices.backend_for(device, kind, points, settings.n_distances(rows)) as backend:
+            fit = fitting.fit_batch(rows, backend, settings)
+            labels, centers, inertia, n_iter = (
+                arrays.wrap(array, kind)
+                for array in (fit.labels, fit.model.centers, fit.inertia, fit.n_iter)
+            )
+    uneven = ragged or counts.min() < counts.max()
+    return BatchResult(
+        _split(labels, rows.starts, ragged), _split(centers, starts, uneven), inertia, n_iter
+    )
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _split(array: Any, starts: Indices, as_list: bool) -> Any:
+    if as_list:
+        return [array[start:stop] for start, stop in pairwise(starts.tolist())]
+    return array.reshape(len(starts) - 1, int(starts[1]), *array.shape[1:])
+
+
+def _each(check: Callable[[int, Any], Any], values: Any, n_problems: int, name: str) -> list[Any]:
+    """`check(index, value)` for each problem's value; an error gains the index."""
+    _one_each(len(values), n_problems, name)
+    checked: list[Any] = []
+    try:
+        for value in values:
+            checked.append(check(len(checked), value))
+    except ValueError as error:
+        raise ValueError(f"Problem {len(checked)}: {error}") from None
+    return checked
+
+
+def _one_each(length: int, n_problems: int, name: str) -> None:
+    if length != n_problems:
+        lacking = name if length < n_problems else "X"
+        raise ValueError(
+            f"Problem {min(length, n_problems)}: {lacking} has no entry for it. "
+            f"X has {n_problems} problems, and {name} has {length}."
+        )
+
+
+def _join_array(X: Any, kind: arrays.Kind) -> tuple[Array, Indices]:
+    stack = validate.real_array(X, kind, "X")
+    if stack.ndim != 3:
+        raise ValueError(
+            "X must be a list of 2-D arrays, or have shape (n_problems, n_points, n_features); "
+            f"got shape {stack.shape}."
+        )
+    if stack.size == 0:
+        where = "Problem 0: " if len(stack) else ""
+        raise ValueError(f"{where}X is empty, with shape {stack.shape}.")
+    return stack.reshape(-1, stack.shape[2]), np.full(len(stack), stack.shape[1], np.int64)
+
+
+def _join_list(X: Sequence[Any], kind: arrays.Kind) -> tuple[Array, Indices]:
+    first_kind = arrays.kind_of(X[0])
+
+    def check(_: int, problem: Any) -> Array:
+        if arrays.kind_of(problem) != first_kind:
+            raise ValueError("X is not of the kind, or not on the device, of problem 0.")
+        if issparse(problem):
+            raise ValueError("X is sparse, and a batch must be dense.")
+        return validate.matrix(problem, kind)
+
+    problems = _each(check, X, len(X), "X")
+    n_points, n_features = np.array([problem.shape for problem in problems], np.int64).T
+    odd = n_features != n_features[0]
+    refuse(odd, f"X has {n_features[odd.argmax()]} features, but problem 0 has {n_features[0]}.")
+    if any(problem.dtype != problems[0].dtype for problem in problems):
+        dtype = center_dtype(problems[0].dtype)
+        odd = np.array([center_dtype(problem.dtype) != dtype for problem in problems])
+        refuse(odd, f"X's dtype calls for other centers than problem 0's, which are {dtype}.")
+        problems = [problem.astype(dtype) for problem in problems]
+    return np.concatenate(problems), n_points
+
+
+def _cluster_counts(n_clusters: Any, n_problems: int) -> Indices:
+    counts = np.asarray(arrays.to_host(n_clusters))
+    if counts.ndim == 0:
+        validate.parameters("batched_kmeans", n_clusters=counts.item())
+        return np.full(n_problems, counts, np.int64)
+    _one_each(len(counts), n_problems, "n_clusters")
+    if counts.ndim > 1 or counts.dtype.kind not in "iu":
+        raise ValueError(f"n_clusters must hold one integer a problem, got {n_clusters!r}.")
+    refuse(counts < 1, "n_clusters must be at least 1.")
+    return counts.astype(np.int64)
+
+
+def _join_weights(sample_weight: Any, n_points: Indices) -> NDArray[np.float64]:
+    if not _is_list(sample_weight):
+        sample_weight = validate.real_array(sample_weight, arrays.HOST, "sample_weight")
+        if sample_weight.ndim != 2:
+            raise ValueError(f"sample_weight must be a list or 2-D, got {sample_weight.shape}.")
+        if len(sample_weight) == len(n_points) and (n_points == sample_weight.shape[1]).all():
+            return np.asarray(sample_weight, np.float64).reshape(-1)
+
+    def check(p: int, weights: Any) -> Array:
+        return validate.weight_vector(weights, n_points[p])
+
+    return np.concatenate(_each(check, sample_weight, len(n_points), "sample_weight"))
+
+
+def _join_init(init: Any, kind: arrays.Kind, counts: Indices, points: Array) -> Array:
+    n_features = points.shape[1]
+    if callable(init):
+        raise TypeError("init must be a method's name, an array or a list here, not a callable.")
+    if not _is_list(init):
+        init = validate.real_array(init, kind, "init")
+        if init.ndim != 3:
+            raise ValueError(f"init must be a list or 3-D, got shape {init.shape}.")
+        if init.shape[::2] == (len(counts), n_features) and (counts == init.shape[1]).all():
+            return init.reshape(-1, n_features)
+
+    def check(p: int, centers: Any) -> Array:
+        centers = validate.init_matrix(centers, kind, counts[p], n_features)
+        return centers.astype(center_dtype(points.dtype), copy=False)
+
+    parts = _each(check, init, len(counts), "init")
+    if len({type(part) for part in parts}) > 1:
+        parts = [arrays.to_host(part) for part in parts]
+    return np.concatenate(parts)

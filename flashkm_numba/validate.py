@@ -1,0 +1,225 @@
+"""Arguments in, checked arrays out, or an error that names the cause.
+
+Nothing here reads the values of an array of points, which may be a file larger than memory: `grid`
+checks those through a source.
+"""
+
+import re
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import issparse
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import (
+    Interval,
+    InvalidParameterError,
+    StrOptions,
+    validate_parameter_constraints,
+)
+
+from flashkm_numba import arrays, exact, rules
+from flashkm_numba.grid import largest_allowed, refuse
+from flashkm_numba.interface import Array, Backend, Indices
+
+_POSITIVE = Interval(Integral, 1, None, closed="left")
+CONSTRAINTS: dict[str, list[Any]] = {
+    "n_clusters": [_POSITIVE],
+    "init": [StrOptions({"k-means++", "random"}), callable, "array-like"],
+    "n_init": [StrOptions({"auto"}), _POSITIVE],
+    "max_iter": [_POSITIVE],
+    "tol": [Interval(Real, 0, None, closed="left")],
+    "verbose": ["verbose"],
+    "random_state": ["random_state"],
+    "copy_x": ["boolean"],
+    "algorithm": [StrOptions({"lloyd", "elkan"})],
+    "device": [str],
+    "metric": [StrOptions(set(rules.METRICS))],
+    "memory_limit": [Interval(Real, 1, None, closed="left"), None],
+}
+
+
+class Rows(NamedTuple):
+    """The checked points of a batch, end to end."""
+
+    points: Array  # 2-D: NumPy, CuPy or CSR
+    starts: Indices
+    weights: NDArray[np.float64] | None = None  # each problem's largest is in [1, 2)
+    exponents: Any = 0  # the caller's weights are these times 2 ** exponents[problem]
+
+    def in_callers_weights(self, inertia: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each problem's inertia, had its weights not been scaled."""
+        if not np.any(self.exponents):
+            return inertia
+        with np.errstate(over="ignore"):
+            inertia = np.ldexp(inertia, self.exponents)
+        refuse(np.isinf(inertia), "The inertia overflows float64. Rescale sample_weight.")
+        return inertia
+
+
+def parameters(caller: str, **values: Any) -> None:
+    """Check parameters by name, raising what scikit-learn would."""
+    validate_parameter_constraints(CONSTRAINTS, values, caller)
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", values.get("device", "auto")):
+        raise InvalidParameterError(
+            f"The 'device' parameter of {caller} must be 'auto', 'cpu', 'cuda' or 'cuda:N'. "
+            f"Got {values['device']!r} instead."
+        )
+
+
+def starts_of(counts: Any) -> Indices:
+    """Where each of these runs starts when they lie end to end, and where the last one ends."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
+
+
+def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
+    """Real numbers of any shape, as NumPy, CuPy or CSR. Such arrays pass without a copy."""
+    array = arrays.unwrap(value, kind)
+    if arrays.kind_of(array).library == "cupy":
+        if not _is_real(array.dtype):
+            raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+        return array
+    if type(array) in (np.ndarray, np.memmap) and _is_real(array.dtype):
+        return array
+    array = check_array(
+        array,
+        accept_sparse="csr",
+        ensure_all_finite=False,
+        ensure_2d=False,
+        allow_nd=True,
+        ensure_min_samples=0,
+        ensure_min_features=0,
+        input_name=name,
+    )
+    if not _is_real(array.dtype):
+        array = array.astype(np.float64)
+    if issparse(array) and not array.has_canonical_format:
+        array = array.copy()
+        array.sum_duplicates()
+    return array
+
+
+def matrix(value: Any, kind: arrays.Kind, name: str = "X") -> Array:
+    """A `real_array` with two axes, neither of them empty."""
+    array = real_array(value, kind, name)
+    shape = array.shape
+    if len(shape) != 2:
+        advice = (
+            "Reshape your data with reshape(-1, 1) if it has one feature, or with reshape(1, -1) "
+            "if it is one point."
+            if len(shape) < 2
+            else "For many problems at once, use batched_kmeans."
+        )
+        raise ValueError(f"{name} must be 2-D, got a {len(shape)}-D array {shape}. {advice}")
+    if 0 in shape:
+        what = "sample(s)" if shape[0] == 0 else "feature(s)"
+        raise ValueError(
+            f"{name} is empty: it has 0 {what} (shape={shape}) while a minimum of 1 is required."
+        )
+    if shape[0] > exact.MAX_ROWS:
+        raise ValueError(f"{name} has {shape[0]} rows; exact sums hold {exact.MAX_ROWS} at most.")
+    return array
+
+
+def dense(array: Array) -> Array:
+    """The array, with its zeros written out if it is sparse."""
+    return array.toarray() if issparse(array) else array
+
+
+def weight_vector(sample_weight: Any, n_points: int) -> NDArray[np.float64]:
+    """One problem's weights, or its one weight for all, as a float64 vector on the host."""
+    weights = np.asarray(real_array(sample_weight, arrays.HOST, "sample_weight"), np.float64)
+    if weights.shape not in ((), (n_points,)):
+        raise ValueError(f"sample_weight has shape {weights.shape}, expected ({n_points},).")
+    return np.broadcast_to(weights, n_points)
+
+
+def weighted_rows(points: Array, starts: Indices, weights: NDArray[np.float64] | None) -> Rows:
+    """Check the weights, and scale them by a power of two, which changes no mean."""
+    if weights is None:
+        return Rows(points, starts)
+    lightest = np.minimum.reduceat(weights, starts[:-1])
+    heaviest = np.maximum.reduceat(weights, starts[:-1])
+    refuse(~np.isfinite(heaviest), "sample_weight contains NaN or infinity.")
+    refuse(lightest < 0, "sample_weight contains negative weights.")
+    refuse(heaviest == 0, "sample_weight must contain at least one non-zero weight.")
+    mantissas, exponents = np.frexp(heaviest)
+    exponents -= 1
+    if (lightest == heaviest).all() and (mantissas == 0.5).all():
+        return Rows(points, starts, None, exponents)
+    scaled = np.ldexp(weights, np.repeat(-exponents, np.diff(starts)))
+    return Rows(points, starts, scaled, exponents)
+
+
+def one_problem(points: Array, sample_weight: Any = None) -> Rows:
+    """A batch of one, from a `matrix`."""
+    n_points = points.shape[0]
+    weights = None if sample_weight is None else weight_vector(sample_weight, n_points)
+    return weighted_rows(points, np.array([0, n_points], np.int64), weights)
+
+
+def enough_points(n_points: Indices, n_clusters: Indices) -> None:
+    """Refuse a problem with more clusters than points."""
+    short = n_points < n_clusters
+    p = short.argmax()
+    refuse(short, f"n_samples={n_points[p]} should be >= n_clusters={n_clusters[p]}.")
+
+
+def init_matrix(init: Any, kind: arrays.Kind, n_clusters: int, n_features: int) -> Array:
+    """One problem's initial centers, dense and of the right shape."""
+    centers = dense(matrix(init, kind, "init"))
+    for size, expected, what in zip(
+        centers.shape, (n_clusters, n_features), ("clusters", "features of the data"), strict=True
+    ):
+        if size != expected:
+            raise ValueError(
+                f"The shape of the initial centers {centers.shape} does not match the number of "
+                f"{what}, {expected}."
+            )
+    return centers
+
+
+def _refuse_centers(bad: NDArray[np.bool_], starts: Indices, complaint: str) -> None:
+    refuse(np.logical_or.reduceat(bad, starts[:-1]), complaint)
+
+
+def check_center_values(centers: Array, starts: Indices, name: str) -> None:
+    """Refuse float32 or float64 centers to which a distance would not be finite."""
+    limit = largest_allowed(centers.shape[1])
+    sizes = abs(centers)
+    if not float(sizes.max()) < limit:
+        largest = arrays.to_host(sizes.max(axis=1)).astype(np.float64)
+        complaint = f"{name} contains NaN, infinity or a value too large for {centers.dtype}."
+        _refuse_centers(~np.isfinite(largest), starts, complaint)
+        complaint = f"{name} has values beyond {limit:.1e}, so squared distances overflow float64."
+        _refuse_centers(largest >= limit, starts, complaint)
+
+
+def unit_length(centers: NDArray[Any], starts: Indices, name: str) -> NDArray[Any]:
+    """Host centers scaled to length 1. Those within 2 eps of it stay, so twice is as once."""
+    largest = np.abs(centers).max(axis=1, keepdims=True)
+    _refuse_centers(largest[:, 0] == 0, starts, f"{name} has a zero row, which has no direction.")
+    exponents = np.frexp(largest)[1]
+    scaled = np.ldexp(centers.astype(np.float64), -exponents)  # so that no square underflows
+    lengths = np.sqrt((scaled * scaled).sum(axis=1, keepdims=True))
+    unit = np.abs(np.ldexp(lengths, exponents) - 1) <= 2 * np.finfo(centers.dtype).eps
+    return np.where(unit, centers, (scaled / lengths).astype(centers.dtype))
+
+
+def given_centers(
+    centers: Array, starts: Indices, dtype: Any, backend: Backend, name: str, normalize: bool
+) -> Array:
+    """A checked copy of the caller's centers, in `dtype` and on the back end's device."""
+    with np.errstate(over="ignore"):
+        centers = backend.upload(centers, dtype)
+    check_center_values(centers, starts, name)
+    if normalize:
+        centers = backend.upload(unit_length(backend.download(centers), starts, name))
+    return centers
