@@ -25,11 +25,15 @@ class Kind(NamedTuple):
 HOST = Kind()
 
 
+def _is_a(array: Any, module: str, name: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
 def kind_of(array: Any) -> Kind:
     """Anything that is neither a tensor nor a CuPy array counts as NumPy's."""
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _is_a(array, "torch", "Tensor"):
         return Kind("torch", array.device, array.device.index if array.is_cuda else None)
-    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if _is_a(array, "cupy", "ndarray"):
         return Kind("cupy", array.device, array.device.id)
     return HOST
 

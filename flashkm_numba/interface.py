@@ -151,3 +151,6 @@ class Backend(Protocol):
         over the centers: term `i` joins partial sum `i % 32`, and then partial sum `j` takes in
         `j + 16`, `j + 8`, `j + 4`, `j + 2` and `j + 1`.
         """
+
+    def transform(self, points: Array, centers: Array, metric: int) -> Array:
+        """[n_points, n_clusters]: Euclidean distances, not squared, or the angular ones."""

@@ -84,7 +84,9 @@ def stop_thresholds(
     if source.weighted:
         limbs = backend.download(whole.sums[:, :, -1]).tolist()
         lows = grid.lows[:, 1].tolist()
-        weights = np.array([exact.to_float_pair(*pair)[0] for pair in zip(limbs, lows, strict=True)])
+        weights = np.array(
+            [exact.to_float_pair(*pair)[0] for pair in zip(limbs, lows, strict=True)]
+        )
     return np.asarray(tol * (spread / weights / source.n_features))
 
 
@@ -167,7 +169,10 @@ def _terms(strays: Strays, model: Model, problem: int) -> Indices:
     """What each of these rows added to its cluster's sums."""
     squared_lengths = np.cumsum(strays.points**2, axis=1)[:, -1]
     pulls = np.array(
-        [rules.pull(model.metric, *row) for row in zip(strays.weights, squared_lengths, strict=True)]
+        [
+            rules.pull(model.metric, *row)
+            for row in zip(strays.weights, squared_lengths, strict=True)
+        ]
     )
     (low, weight_low), n_limbs = model.grid.lows[problem].tolist(), model.grid.n_limbs
     features = exact.digits(pulls[:, :1] * strays.points, low, n_limbs)
