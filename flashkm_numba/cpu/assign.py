@@ -1,74 +1,26 @@
 """Labeling dense rows, a tile at a time: shortlist, screen, certify, settle."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from flashkm_numba.cpu import bounds, simd
 from flashkm_numba.cpu.bounds import Limits
 from flashkm_numba.cpu.codebook import Codebook, find_limits
-from flashkm_numba.cpu.distances import compare_strip
-from flashkm_numba.cpu.gaps import FEWEST_TO_SHORTLIST, Gaps, gap_key
-from flashkm_numba.cpu.jit import kernel, routine
-from flashkm_numba.cpu.packing import BLUR, NORM, TILE, Tiles, first_bits, pack_tile
-from flashkm_numba.cpu.rows import STRIP, Rows, load_strip
+from flashkm_numba.cpu.distances import nearest_in_strip
+from flashkm_numba.cpu.gaps import Gaps
+from flashkm_numba.cpu.jit import inline, kernel, routine
+from flashkm_numba.cpu.packing import BLUR, NORM, TILE, Tiles, first_bits, locate_tile, pack_tile
+from flashkm_numba.cpu.rows import STRIP, Rows, consecutive, load_strip, pick, prefetch_row
 from flashkm_numba.cpu.screen import Bench, Scratch, certify_tile, score_tile
-from flashkm_numba.cpu.sums import Changes
+from flashkm_numba.cpu.shortlist import Layout, list_anchors, list_rivals
+from flashkm_numba.cpu.sums import Changes, note_change
 from flashkm_numba.cpu.threads import NUMBER, PROBLEM, START, STOP
 
 
-class Layout(NamedTuple):
-    """Which row sits in which slot of the stored tiles. Empty arrays mean that none are stored."""
-
-    order: Any  # int64 [n_points]: the row in each slot
-    labels: Any  # int32 [n_points]: its label
-    first_tiles: Any  # int64 [n_pieces]
-
-
-@routine
-def _list_anchors(labels: Any, scratch: Scratch) -> int:
-    """List and mark the distinct labels of a tile, its *anchors*. Return their number."""
-    count, unseen = 0, first_bits(len(labels))
-    current = simd.load_first(labels, 0, TILE, len(labels))
-    while unseen:
-        label = labels[simd.lowest_bit(unseen)]
-        unseen &= ~simd.bit_set(current == label)
-        scratch.listed[count], scratch.marks[label] = label, 1
-        count += 1
-    return count
-
-
-@routine
-def _list_rivals(n_anchors: int, n_rows: int, gaps: Any, moved: Any, scratch: Scratch) -> int:
-    """Extend the list of scored anchors by every center that could beat them. Return its length.
-
-    A row's winner and its best anchor are both within the row's radius, so within twice that of
-    each other. And a center that has not moved cannot overtake a label that has not moved either.
-    """
-    n_clusters, count = len(moved), n_anchors
-    width = len(gaps) // n_clusters
-    radius = simd.highest(simd.load_first(scratch.radii, 0, TILE, n_rows))
-    farthest = gap_key(simd.fill(2 * radius, np.float32, TILE))
-    at_rest = True
-    for i in range(n_anchors):
-        at_rest &= moved[scratch.listed[i]] == 0
-    for first in range(0, n_clusters, TILE):
-        rivals = first_bits(n_clusters - first)
-        rivals &= simd.bit_set(simd.load(scratch.marks, first, TILE) == 0)
-        if at_rest:
-            rivals &= simd.bit_set(simd.load(moved, first, TILE) > 0)
-        if width:
-            nearest = simd.load(gaps, scratch.listed[0] * width + first, TILE)
-            for i in range(1, n_anchors):
-                nearest = min(nearest, simd.load(gaps, scratch.listed[i] * width + first, TILE))
-            rivals &= simd.bit_set(nearest <= farthest)
-        while rivals:
-            scratch.listed[count] = first + simd.lowest_bit(rivals)
-            rivals &= rivals - 1
-            count += 1
-    for i in range(n_anchors):
-        scratch.marks[scratch.listed[i]] = 0
-    return count
+@inline
+def _row_in(order: Any, slot: int) -> int:
+    return order[slot] if len(order) else slot
 
 
 @routine
@@ -118,32 +70,52 @@ def _gather_rivals(
 
 @routine
 def _settle(
+    undecided: int,
+    slot: int,
+    order: Any,
     rows: Rows,
-    n_rows: int,
     centers: Any,
-    n_rivals: int,
     angular: bool,
+    facts: Any,
+    center_facts: Any,
+    n_listed: int,
+    limits: Limits,
     scratch: Scratch,
     bench: Bench,
+    strip: Any,
 ) -> None:
-    """Decide the rows on the bench by the contract's own arithmetic."""
-    load_strip(rows, bench.indices, 0, n_rows, scratch.strip)
-    compare_strip(scratch.strip, centers, bench.rivals, n_rivals, angular, bench.sums)
-    best = simd.fill(np.inf, np.float64, STRIP)
-    winners = simd.fill(bench.rivals[0], np.int64, STRIP)
-    for i in range(n_rivals):
-        label = bench.rivals[i]
-        cost = simd.load(bench.sums, (i, 0), STRIP) * (-1 if angular else 1)
-        winners = simd.where((cost < best) | ((cost == best) & (label < winners)), label, winners)
-        best = min(best, cost)
-        scratch.marks[label] = 0
-    simd.store(bench.indices, 0, winners)
-    for i in range(n_rows):
-        scratch.winners[bench.lanes[i]] = bench.indices[i]
+    """Decide a tile's undecided rows by the contract's own arithmetic, a strip at a time."""
+    n_benched = n_rivals = 0
+    while undecided:
+        lane = simd.lowest_bit(undecided)
+        undecided &= undecided - 1
+        count = _gather_rivals(
+            lane, facts, center_facts, n_listed, limits, scratch, bench.rivals, n_rivals
+        )
+        if count >= 0:
+            bench.lanes[n_benched], bench.indices[n_benched] = lane, _row_in(order, slot + lane)
+            prefetch_row(rows, bench.indices[n_benched])
+            n_benched, n_rivals = n_benched + 1, count
+        if n_benched == STRIP or (n_benched and not undecided):
+            load_strip(rows, pick(bench.indices, 0, n_benched), strip)
+            winners = nearest_in_strip(strip, centers, bench.rivals, n_rivals, angular, bench.sums)
+            for i in range(n_benched):
+                scratch.winners[bench.lanes[i]] = simd.lane(winners, i)
+            for i in range(n_rivals):
+                scratch.marks[bench.rivals[i]] = 0
+            n_benched = n_rivals = 0
+
+
+@inline
+def _any_moved(moved: Any) -> bool:
+    for first in range(0, len(moved), TILE):
+        if simd.bit_set(simd.load(moved, first, TILE) > 0) & first_bits(len(moved) - first):
+            return True
+    return False
 
 
 @kernel
-def assign_pieces(
+def assign_by_screen(
     pieces: Any,
     rows: Rows,
     labels: Any,
@@ -155,93 +127,92 @@ def assign_pieces(
     changes: Changes,
     scratch: Scratch,
     bench: Bench,
+    room: Any,
 ) -> None:
-    """Label the rows of these pieces, and list the changes if `changes` has room for them."""
-    stored = len(layout.order) > 0
-    slot_labels = layout.labels if stored else labels
+    """Label the rows of these pieces, and list the changes."""
+    order, listed, scores = layout.order, scratch.listed, scratch.scores
+    slot_labels = layout.labels if len(order) else labels
     for p in range(len(pieces)):
         problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
-        first, last = book.starts[problem], book.starts[problem + 1]
+        piece, first, last = pieces[p, NUMBER], book.starts[problem], book.starts[problem + 1]
         center_words, center_facts = book.words[first:last], book.facts[first:last]
-        limits, n_clusters, n_changed = find_limits(center_facts), last - first, 0
-        shortlisting = stored and n_clusters >= FEWEST_TO_SHORTLIST and slot_labels[start] >= 0
-        for label in range(n_clusters):
-            scratch.listed[label] = label
+        centers, moved, frame = book.exact[first:last], book.moved[first:last], book.frames[problem]
+        changes.counts[piece] = n_changed = n_scores = 0
+        if not _any_moved(moved):
+            continue
+        limits, own_gaps = find_limits(center_facts), gaps.table[:0]
+        if len(order) and slot_labels[start] >= 0:
+            own_gaps = gaps.table[gaps.starts[problem] : gaps.starts[problem + 1]]
+        for label in range(0 if len(own_gaps) else len(centers)):
+            listed[label] = label
 
         for slot in range(start, stop, TILE):
             n_rows = min(TILE, stop - slot)
-            tile = layout.first_tiles[pieces[p, NUMBER]] + (slot - start) // TILE if stored else 0
-            words, facts = tiles.words[tile], tiles.facts[tile]
-            if not stored:
+            words, facts, is_new = locate_tile(tiles, piece, slot - start)
+            if is_new:
                 for lane in range(n_rows):
-                    scratch.indices[lane] = slot + lane
-                frame = book.frames[problem]
-                pack_tile(
-                    rows, scratch.indices, n_rows, frame, angular, scratch.strip, words, facts
-                )
+                    bench.indices[lane] = _row_in(order, slot + lane)
+                pack_tile(rows, bench.indices, n_rows, frame, angular, room, words, facts)
+            before = simd.load_first(slot_labels, slot, TILE, n_rows)
 
-            n_scored, n_listed, undecided = 0, n_clusters, 0
-            if shortlisting:
-                n_listed = _list_anchors(slot_labels[slot : slot + n_rows], scratch)
+            n_scored, n_listed, undecided = 0, len(centers), 0
+            if len(own_gaps):
+                n_listed = list_anchors(slot_labels[slot : slot + n_rows], scratch)
             while n_scored < n_listed:
-                listed, scores = scratch.listed, scratch.scores
                 score_tile(
                     words, facts, center_words, center_facts, listed, n_scored, n_listed, scores
                 )
                 undecided = certify_tile(facts, n_listed, limits, scratch) & first_bits(n_rows)
-                only_anchors, n_scored = shortlisting and n_scored == 0, n_listed
+                only_anchors, n_scored = len(own_gaps) and not n_scored, n_listed
                 if only_anchors:
-                    own_gaps = gaps.table[gaps.starts[problem] : gaps.starts[problem + 1]]
-                    moved = book.moved[first:last]
-                    n_listed = _list_rivals(n_listed, n_rows, own_gaps, moved, scratch)
+                    n_listed = list_rivals(n_listed, n_rows, own_gaps, moved, scratch)
+            if undecided:
+                _settle(
+                    undecided, slot, order, rows, centers, angular, facts, center_facts,
+                    n_listed, limits, scratch, bench, room[0],
+                )  # fmt: skip
+            n_scores += n_listed * n_rows
+            if len(layout.radii):
+                simd.store_first(layout.radii, slot, simd.load(scratch.radii, 0, TILE), n_rows)
 
-            n_benched = n_rivals = 0
-            while undecided:
-                lane = simd.lowest_bit(undecided)
-                undecided &= undecided - 1
-                count = _gather_rivals(
-                    lane, facts, center_facts, n_listed, limits, scratch, bench.rivals, n_rivals
-                )
-                if count >= 0:
-                    bench.lanes[n_benched] = lane
-                    bench.indices[n_benched] = layout.order[slot + lane] if stored else slot + lane
-                    n_benched, n_rivals = n_benched + 1, count
-                if n_benched == STRIP or (n_benched and not undecided):
-                    _settle(
-                        rows, n_benched, book.exact[first:last], n_rivals, angular, scratch, bench
-                    )
-                    n_benched = n_rivals = 0
-
-            before = simd.load_first(slot_labels, slot, TILE, n_rows)
             changed = ~simd.bit_set(simd.load(scratch.winners, 0, TILE) == before)
             changed &= first_bits(n_rows)
             while changed:
                 lane = simd.lowest_bit(changed)
                 changed &= changed - 1
-                row = layout.order[slot + lane] if stored else slot + lane
-                if len(changes.rows):
-                    changes.rows[start + n_changed] = row
-                    changes.labels[start + n_changed] = slot_labels[slot + lane]
-                labels[row] = slot_labels[slot + lane] = scratch.winners[lane]
+                row, winner = _row_in(order, slot + lane), scratch.winners[lane]
+                note_change(changes, start + n_changed, row, slot_labels[slot + lane], winner)
+                labels[row] = slot_labels[slot + lane] = winner
                 n_changed += 1
-        changes.counts[pieces[p, NUMBER]] = n_changed
+        changes.counts[piece] = n_changed
+        if len(layout.radii):
+            layout.n_scores[piece] = n_scores
 
 
 @kernel
-def sort_by_label(
-    problems: Any, starts: Any, center_starts: Any, labels: Any, places: Any, layout: Layout
+def assign_directly(
+    pieces: Any,
+    rows: Rows,
+    labels: Any,
+    angular: bool,
+    centers: Any,
+    starts: Any,
+    changes: Changes,
+    scratch: Any,
 ) -> None:
-    """Lay each problem's rows out by label, so that a tile's rows lie close together.
-
-    This is a counting sort; `places` comes in as a zero for each center.
-    """
-    for problem in problems:
-        own, place = places[center_starts[problem] : center_starts[problem + 1]], starts[problem]
-        for row in range(starts[problem], starts[problem + 1]):
-            own[max(labels[row], 0)] += 1
-        for label in range(len(own)):
-            place, own[label] = place + own[label], place
-        for row in range(starts[problem], starts[problem + 1]):
-            label = max(labels[row], 0)
-            layout.order[own[label]], layout.labels[own[label]] = row, labels[row]
-            own[label] += 1
+    """The same without a screen, for when rounding would cost more than it saves."""
+    strip, every_label, sums = scratch
+    for p in range(len(pieces)):
+        problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
+        own, n_changed = centers[starts[problem] : starts[problem + 1]], 0
+        for first in range(start, stop, STRIP):
+            count, winners = min(STRIP, stop - first), simd.fill(0, np.int32, STRIP)
+            if len(own) > 1:
+                load_strip(rows, consecutive(first, count), strip)
+                winners = nearest_in_strip(strip, own, every_label, len(own), angular, sums)
+            for lane in range(count if len(changes.rows) else 0):
+                row, winner = first + lane, simd.lane(winners, lane)
+                note_change(changes, start + n_changed, row, labels[row], winner)
+                n_changed += winner != labels[row]
+            simd.store_first(labels, first, winners, count)
+        changes.counts[pieces[p, NUMBER]] = n_changed

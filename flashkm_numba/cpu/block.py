@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
-from flashkm_numba.cpu.jit import frozen
+from flashkm_numba.cpu.jit import frozen, kernel
 from flashkm_numba.cpu.plus_plus import Seeding, Trials, choose_rows, new_seeding
-from flashkm_numba.cpu.rows import describe, new_strip, survey_pieces
-from flashkm_numba.cpu.sums import Changes, Share
+from flashkm_numba.cpu.rows import describe, new_line, survey_pieces
+from flashkm_numba.cpu.sums import Changes, new_changes, tally_changes
 from flashkm_numba.cpu.threads import (
     PROBLEM,
     PerWorker,
@@ -23,21 +23,26 @@ from flashkm_numba.cpu.threads import (
 )
 from flashkm_numba.interface import Backend, Indices, Model, Strays
 
-_SURVEY_BUFFER = 128  # rows of 8 numbers; it stays in the fastest cache
+_SURVEY_BUFFER = 1024  # numbers; it stays in the fastest cache
 
 
 def survey_array(array: NDArray[Any], pieces: Indices) -> NDArray[np.float64]:
     """For each piece of a 2-D array, its least nonzero magnitude and its largest."""
     rows, extremes = describe(array), np.empty((len(pieces), 2))
-    buffers = PerWorker(lambda: new_strip(_SURVEY_BUFFER))
+    buffers = PerWorker(lambda: new_line(_SURVEY_BUFFER))
     share(pieces, array.size / 2, lambda some, w: survey_pieces(some, rows, buffers[w], extremes))
     return extremes
 
 
+@kernel
+def _count_labels(starts: Any, labels: Any, center_starts: Any, sizes: Any) -> None:
+    for problem in range(len(starts) - 1):
+        for label in labels[starts[problem] : starts[problem + 1]]:
+            sizes[center_starts[problem] + max(label, 0)] += label >= 0
+
+
 class Block(ABC):
     """An `interface.Source` for rows in this process's memory."""
-
-    burst = 1  # looking at the progress costs nothing here
 
     def __init__(self, backend: Backend, points: Any, weights: Any, starts: Indices) -> None:
         self.backend, self.points = backend, points
@@ -46,6 +51,8 @@ class Block(ABC):
         self.weighted = weights is not None
         self.weights = frozen(weights if self.weighted else np.zeros(0), np.float64)
         self.pieces = cut(self.starts)
+        # Looking at the progress is a cost only beside very short iterations.
+        self.burst = 8 if points.shape[0] * self.n_features < 2**18 else 1
         self._labels: NDArray[np.int32] | None = None
         self._changes: Changes | None = None
         self._labeled_by: Model | None = None  # as far as this block can vouch
@@ -81,39 +88,30 @@ class Block(ABC):
 
     def sweep(self, model: Model) -> None:
         running = model.progress[:, rules.STATE] == rules.RUNNING
-        pieces, n_points = select(self.pieces, running), len(self.labels)
-        if not len(pieces):
+        n_running = np.count_nonzero(running)
+        if not n_running:
             return
+        wanted = None if n_running == len(running) else running
         if self._changes is None:
-            counts = np.empty(len(self.pieces), np.int64)
-            self._changes = Changes(
-                np.empty(n_points, np.int64), np.empty(n_points, np.int32), counts
-            )
-        changes = self._changes
-        changes.counts[:] = 0
-        self._assign(model, running, changes)
-        self._labeled_by = model
-        n_changed = self._by_problem(np.add, changes.counts)
-        model.progress[:, rules.N_CHANGED] += n_changed
-        self._update_sums(model, pieces, changes, int(n_changed.sum()))
+            self._changes = new_changes(self.points.shape[0], len(self.pieces))
+        changes, pieces = self._changes, select(self.pieces, wanted)
+        self._assign(model, wanted, changes)
+        n_changed = tally_changes(pieces, changes.counts, model.progress)
 
-    def _update_sums(self, model: Model, pieces: Indices, changes: Changes, n_changed: int) -> None:
-        cost = n_changed * (20 + self._row_cost * model.grid.n_limbs)
+        cost = n_changed * (30 + self._row_cost * model.grid.n_limbs)
         n_shares = min(threads_for(cost), len(model.sums))
         lows = np.ascontiguousarray(model.grid.lows)
-        common = changes, self.labels, self.weights, model.starts, lows, model.metric, model.sums
+        common = changes, self.weights, model.starts, lows, model.metric, model.sums
         for some in rounds(pieces, cost / n_shares):
 
             def work(remainders: range, worker: int, some: Indices = some) -> None:
                 for remainder in remainders:
-                    self._shift_rows(worker, some, Share(remainder, n_shares), *common)
+                    self._shift_rows(worker, some, (remainder, n_shares), *common)
 
             share(range(n_shares), cost, work)
 
     def label(self, model: Model) -> None:
-        counts = np.empty(len(self.pieces), np.int64)
-        self._assign(model, None, Changes(np.empty(0, np.int64), np.empty(0, np.int32), counts))
-        self._labeled_by = model
+        self._assign(model, None, new_changes(0, len(self.pieces)))
 
     def measure(self, model: Model, distances: Any = None) -> Indices:
         totals = np.zeros((len(self.pieces), exact.TOTAL_LIMBS), np.int64)
@@ -121,10 +119,9 @@ class Block(ABC):
         return self._by_problem(np.add, totals)
 
     def sizes(self, model: Model) -> Indices:
-        centers: Any = self.labels
-        if len(self.starts) > 2:
-            centers = centers + np.repeat(model.starts[:-1], np.diff(self.starts))
-        return np.bincount(centers, minlength=len(model.centers))
+        sizes = np.zeros(len(model.centers), np.int64)
+        _count_labels(self.starts, self.labels, model.starts, sizes)
+        return sizes
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
         wanted = np.zeros(len(self.starts) - 1, bool)

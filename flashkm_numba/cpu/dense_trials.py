@@ -13,9 +13,20 @@ from flashkm_numba.cpu import bounds, simd
 from flashkm_numba.cpu.codebook import N_SAMPLES, Codebook, CodebookKeeper, find_limits
 from flashkm_numba.cpu.distances import compare_strip
 from flashkm_numba.cpu.jit import kernel, routine
-from flashkm_numba.cpu.packing import BLUR, NORM, SPAN, SQUARE, TILE, Store, Tiles, first_bits
+from flashkm_numba.cpu.packing import (
+    BLUR,
+    NORM,
+    SPAN,
+    SQUARE,
+    TILE,
+    Tiles,
+    first_bits,
+    locate_tile,
+    new_tiles,
+    pack_tile,
+)
 from flashkm_numba.cpu.plus_plus import Seeding, close_run, new_trial, offer, open_run
-from flashkm_numba.cpu.rows import STRIP, Rows, describe, load_strip
+from flashkm_numba.cpu.rows import STRIP, Rows, describe, load_strip, pick, prefetch_row
 from flashkm_numba.cpu.screen import Bench, Scratch, score_tile
 from flashkm_numba.cpu.threads import (
     NUMBER,
@@ -67,9 +78,9 @@ def _try_pieces(
     rows: Rows,
     book: Codebook,
     tiles: Tiles,
-    first_tiles: Any,
     scratch: Scratch,
     bench: Bench,
+    room: Any,
     trial: Any,
     members: Any,
 ) -> None:
@@ -80,6 +91,7 @@ def _try_pieces(
         for t in range(n_tried):
             scratch.listed[t] = winner if commit else t
         center_words, center_facts = book.words[base:], book.facts[base : base + n_tried]
+        frame, centers, strip = book.frames[problem], book.exact[base:], room[0]
         for first in range(start, stop, SEED_RUN):
             count, n_members = min(SEED_RUN, stop - first), 0
             for place in range(first, first + count, TILE):
@@ -87,20 +99,21 @@ def _try_pieces(
                 if commit:
                     closer = simd.load_first(seeding.closer, place, TILE, stop - place)
                     wanted = simd.bit_set((closer >> winner) & 1 == 1)
-                elif len(first_tiles):
-                    tile = first_tiles[pieces[p, NUMBER]] + (place - start) // TILE
+                elif len(tiles.firsts):
+                    words, facts, is_new = locate_tile(tiles, pieces[p, NUMBER], place - start)
+                    if is_new:
+                        n_rows = min(TILE, stop - place)
+                        pack_tile(
+                            rows, seeding.sample[place:], n_rows, frame, False, room, words, facts
+                        )
+                    nearest = seeding.nearest[place:stop]
                     wanted &= _within_reach(
-                        tiles.words[tile],
-                        tiles.facts[tile],
-                        center_words,
-                        center_facts,
-                        book.frames[problem, -1],
-                        seeding.nearest[place:stop],
-                        scratch,
+                        words, facts, center_words, center_facts, frame[-1], nearest, scratch
                     )
                 while wanted:
                     members[n_members] = place - first + simd.lowest_bit(wanted)
                     wanted &= wanted - 1
+                    prefetch_row(rows, seeding.sample[first + members[n_members]])
                     n_members += 1
 
             open_run(seeding, first, count, n_tried, trial)
@@ -108,9 +121,8 @@ def _try_pieces(
                 n_rows = min(STRIP, n_members - m)
                 for lane in range(n_rows):
                     bench.indices[lane] = seeding.sample[first + members[m + lane]]
-                load_strip(rows, bench.indices, 0, n_rows, scratch.strip)
-                exact = book.exact[base:]
-                compare_strip(scratch.strip, exact, scratch.listed, n_tried, False, bench.sums)
+                load_strip(rows, pick(bench.indices, 0, n_rows), strip)
+                compare_strip(strip, centers, scratch.listed, n_tried, False, bench.sums)
                 for t in range(n_tried):
                     for lane in range(n_rows):
                         offer(
@@ -120,32 +132,30 @@ def _try_pieces(
 
 
 class DenseTrials:
-    """A `plus_plus.Trials` for dense rows. It screens only if it may keep a rounded copy of them."""
+    """A `plus_plus.Trials` for dense rows. To screen, it keeps a rounded copy of them."""
 
     def __init__(self, points: NDArray[Any], seeding: Seeding, screens: bool) -> None:
         self._points, self._rows, self._seeding = points, describe(points), seeding
-        n_problems, most = seeding.candidates.shape
-        width, n_features = max(most, N_SAMPLES), points.shape[1]
-        self._keeper = CodebookKeeper(np.arange(n_problems + 1) * width, n_features, angular=False)
-        self._tables = PerWorker(lambda: (new_trial(seeding), np.empty(SEED_RUN, np.int64)))
+        (n_problems, most), n_features = seeding.candidates.shape, points.shape[1]
         # Candidates favor outliers, so evenly spaced rows stand in for them to set the frames.
+        width = max(most, N_SAMPLES)
         places = np.diff(seeding.starts)[:, None] * np.arange(1, 2 * width, 2) // (2 * width)
-        self._centers = np.array(points[seeding.sample[seeding.starts[:-1, None] + places]])
-        self._keeper.update(self._centers.reshape(-1, n_features))
-        self._store = Store(cut(seeding.starts) if screens else None, n_features)
-        self._store.fill(self._rows, seeding.sample, self._keeper.book.frames, False)
+        centers = np.ascontiguousarray(points[seeding.sample[seeding.starts[:-1, None] + places]])
+        self._candidates, starts = centers[:, :most], np.arange(n_problems + 1) * width
+        self._keeper = CodebookKeeper(centers.reshape(-1, n_features), starts, angular=False)
+        self._tiles = new_tiles(n_features, cut(seeding.starts) if screens else None)
+        self._tables = PerWorker(lambda: (new_trial(seeding), np.empty(SEED_RUN, np.int64)))
 
-    def prepare(self, active: NDArray[np.bool_]) -> None:
-        candidates = self._seeding.candidates
-        self._centers[active, : candidates.shape[1]] = self._points[candidates[active]]
-        self._keeper.update(self._centers.reshape(-1, self._rows.n_features), active)
+    def prepare(self, active: NDArray[np.bool_] | None) -> None:
+        which = slice(None) if active is None else active
+        self._candidates[which] = self._points[self._seeding.candidates[which]]
+        self._keeper.update(active)
 
     def run(self, pieces: Indices, commit: bool) -> None:
-        keeper, store = self._keeper, self._store
-        shared = self._seeding, commit, self._rows, keeper.book, store.tiles, store.first_tiles
+        common = self._seeding, commit, self._rows, self._keeper.book, self._tiles
 
         def work(some: Indices, worker: int) -> None:
-            _try_pieces(some, *shared, *keeper.scratch[worker][:2], *self._tables[worker])
+            _try_pieces(some, *common, *self._keeper.desks[worker][:3], *self._tables[worker])
 
-        per_feature = 0.02 if commit else 0.25 if len(store.first_tiles) else 2
+        per_feature = 0.05 if commit else 0.25 if len(self._tiles.firsts) else 1.5
         share(pieces, count_rows(pieces) * (4 + per_feature * self._rows.n_features), work)

@@ -11,7 +11,7 @@ import numpy as np
 from flashkm_numba import exact, rules
 from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.jit import inline, kernel, routine
-from flashkm_numba.cpu.rows import STRIP, Rows, load_strip
+from flashkm_numba.cpu.rows import STRIP, Rows, consecutive, load_strip, pick
 from flashkm_numba.cpu.threads import NUMBER, PROBLEM, START, STOP
 
 GROUP = 4  # centers that share one pass over the rows, to keep the adders busy
@@ -44,6 +44,22 @@ def compare_strip(
         simd.store(out, (i + 1, 0), to_b)
         simd.store(out, (i + 2, 0), to_c)
         simd.store(out, (i + 3, 0), to_d)
+
+
+@routine
+def nearest_in_strip(
+    strip: Any, centers: Any, picks: Any, count: int, angular: bool, sums: Any
+) -> Any:
+    """Each row's label, out of `picks[:count]`, by the contract. `sums` is scratch."""
+    compare_strip(strip, centers, picks, count, angular, sums)
+    best, winners = simd.fill(np.inf, np.float64, STRIP), simd.fill(picks[0], np.int64, STRIP)
+    for i in range(count):
+        cost = simd.load(sums, (i, 0), STRIP) * (-1 if angular else 1)
+        winners = simd.where(
+            (cost < best) | ((cost == best) & (picks[i] < winners)), picks[i], winners
+        )
+        best = min(best, cost)
+    return simd.convert(winners, np.int32)
 
 
 @inline
@@ -83,24 +99,22 @@ def measure_pieces(
     distances: Any,
 ) -> None:
     """Total each piece's weighted distances to its labeled centers."""
-    strip, other, indices, sums = scratch
+    strip, other = scratch
     angular = metric != rules.EUCLIDEAN
     for p in range(len(pieces)):
         total = totals[pieces[p, NUMBER]]
         for first in range(pieces[p, START], pieces[p, STOP], STRIP):
             count = min(STRIP, pieces[p, STOP] - first)
-            for lane in range(count):
-                indices[lane] = first + lane
-                indices[STRIP + lane] = starts[pieces[p, PROBLEM]] + max(labels[first + lane], 0)
-            load_strip(rows, indices, 0, count, strip)
-            load_strip(centers, indices, STRIP, count, other)
-            simd.store(sums, (0, 0), compare_lanes(strip, other, rows.n_features, angular))
+            own = simd.convert(max(pick(labels, first, count), 0), np.int64)
+            load_strip(rows, consecutive(first, count), strip)
+            load_strip(centers, own + starts[pieces[p, PROBLEM]], other)
+            sums = lengths = compare_lanes(strip, other, rows.n_features, angular)
             if angular:
-                simd.store(sums, (1, 0), compare_lanes(strip, strip, rows.n_features, angular))
+                lengths = compare_lanes(strip, strip, rows.n_features, angular)
             for lane in range(count):
-                distance = sums[0, lane]
+                distance = simd.lane(sums, lane)
                 if angular:
-                    distance = rules.angular_distance(metric, sums[1, lane], distance)
+                    distance = rules.angular_distance(metric, simd.lane(lengths, lane), distance)
                 record(first + lane, distance, weights, total, distances)
 
 
@@ -109,14 +123,12 @@ def transform_pieces(
     pieces: Any, rows: Rows, centers: Any, picks: Any, metric: int, scratch: Any, out: Any
 ) -> None:
     """Write the distance from each row to each center. `picks` counts the centers."""
-    strip, indices, sums, lengths = scratch
+    strip, sums, lengths = scratch
     angular = metric != rules.EUCLIDEAN
     for p in range(len(pieces)):
         for first in range(pieces[p, START], pieces[p, STOP], STRIP):
             count = min(STRIP, pieces[p, STOP] - first)
-            for lane in range(count):
-                indices[lane] = first + lane
-            load_strip(rows, indices, 0, count, strip)
+            load_strip(rows, consecutive(first, count), strip)
             compare_strip(strip, centers, picks, len(picks), angular, sums)
             if angular:
                 simd.store(lengths, 0, compare_lanes(strip, strip, rows.n_features, angular))

@@ -37,8 +37,8 @@ class Seeding(NamedTuple):
 class Trials(Protocol):
     """Measures a block's rows against the candidates."""
 
-    def prepare(self, active: NDArray[np.bool_]) -> None:
-        """Take note of these problems' new candidates."""
+    def prepare(self, active: NDArray[np.bool_] | None) -> None:
+        """Take note of these problems' new candidates; None is all."""
 
     def run(self, pieces: Indices, commit: bool) -> None:
         """For each run of rows: `open_run`, `offer` each distance that may matter, `close_run`."""
@@ -89,13 +89,13 @@ def close_run(
 
 
 @kernel
-def _draw(problems: Any, seeding: Seeding, draws: Any, centers: Any) -> None:
+def _draw(problems: Any, seeding: Seeding, draws: Any, starts: Any, step: int) -> None:
     """Turn the draws for each problem's next center into candidates."""
     for problem in problems:
         sums = seeding.run_sums[0][seeding.run_starts[problem] : seeding.run_starts[problem + 1]]
         potential = lane_sum(sums)
         for t in range(seeding.counts[problem]):
-            target, reached, run = draws[centers[problem], t] * potential, 0.0, 0
+            target, reached, run = draws[starts[problem] + step, t] * potential, 0.0, 0
             while run < len(sums) - 1 and not (sums[run] > 0 and reached + sums[run] >= target):
                 reached += sums[run]
                 run += 1
@@ -111,7 +111,7 @@ def _draw(problems: Any, seeding: Seeding, draws: Any, centers: Any) -> None:
 
 
 @kernel
-def _choose(problems: Any, seeding: Seeding, centers: Any, chosen: Any) -> None:
+def _choose(problems: Any, seeding: Seeding, starts: Any, step: int, chosen: Any) -> None:
     """The candidate with the least potential wins, the first on a tie."""
     for problem in problems:
         first, last = seeding.run_starts[problem], seeding.run_starts[problem + 1]
@@ -121,7 +121,7 @@ def _choose(problems: Any, seeding: Seeding, centers: Any, chosen: Any) -> None:
             if potential < least:
                 least, winner = potential, t
         seeding.winners[problem] = winner
-        chosen[centers[problem]] = seeding.candidates[problem, winner]
+        chosen[starts[problem] + step] = seeding.candidates[problem, winner]
 
 
 def _count_candidates(starts: Indices) -> Indices:
@@ -149,18 +149,20 @@ def new_seeding(sample: Indices, sample_starts: Indices, weights: Any, starts: I
 def choose_rows(seeding: Seeding, trials: Trials, draws: Any, starts: Indices) -> Indices:
     """The row for each center; see `interface.Source.plus_plus`."""
     pieces, n_clusters = cut(seeding.starts), np.diff(starts)
-    chosen = np.empty(starts[-1], np.int64)
+    chosen, problems = np.empty(starts[-1], np.int64), np.arange(len(n_clusters))
+    fewest, active = int(n_clusters.min()), None
     trials.run(pieces, commit=True)  # no row is closer to anything, so this only sums the weights
     for step in range(int(n_clusters.max())):
-        active, centers = n_clusters > step, starts[:-1] + step
-        problems = np.flatnonzero(active)
-        _draw(problems, seeding, draws, centers)
+        _draw(problems, seeding, draws, starts, step)
         trials.prepare(active)
         if step:
-            trials.run(select(pieces, active), commit=False)
-        _choose(problems, seeding, centers, chosen)
+            trials.run(pieces, commit=False)
+        _choose(problems, seeding, starts, step, chosen)
         if not step:
             seeding.closer[:] = 1
             seeding.counts[:] = _count_candidates(starts)
-        trials.run(select(pieces, n_clusters > step + 1), commit=True)
+        if step + 1 >= fewest:
+            active = n_clusters > step + 1
+            pieces, problems = select(pieces, active), np.flatnonzero(active)
+        trials.run(pieces, commit=True)
     return chosen

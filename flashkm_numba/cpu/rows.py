@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.jit import aligned, inline, kernel, round_up, routine
 from flashkm_numba.cpu.threads import NUMBER, START, STOP
-from flashkm_numba.cpu.vector import Vector
+from flashkm_numba.cpu.vector import I32, Vector
 
 STRIP = 8
 _KINDS = ("f4", "f8", "f2", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")
+_PREFETCH_BYTES = 1024
 
 
 class Rows(NamedTuple):
@@ -47,6 +48,11 @@ def new_strip(n_features: int) -> NDArray[np.float64]:
     return aligned((round_up(n_features, STRIP), STRIP), np.float64)
 
 
+def new_line(n_features: int) -> NDArray[np.float64]:
+    """Room for `load_row`."""
+    return np.zeros(n_features + STRIP)
+
+
 def _widen_half(builder: Any, halves: Any, doubles: Any) -> Any:
     """Emit float16 to float64 with integer operations, which every CPU has."""
     integers = ir.VectorType(ir.IntType(64), doubles.count)
@@ -72,59 +78,114 @@ def _widen(builder: Any, kind: str, address: Any, doubles: Any) -> Any:
     return conversions[kind[0]](raw, doubles)
 
 
+def _widen_any(builder: Any, kind: Any, addresses: list[Any], doubles: Any) -> list[Any]:
+    """Emit `_widen` at each address, behind one jump on the run-time `kind`."""
+    cases = [builder.append_basic_block(name) for name in _KINDS]
+    done = builder.append_basic_block("done")
+    switch = builder.switch(kind, cases[0])
+    builder.position_at_end(done)
+    results = [builder.phi(doubles) for _ in addresses]
+    for code, case in enumerate(cases):
+        switch.add_case(code, case)
+        with builder.goto_block(case):
+            for result, address in zip(results, addresses, strict=True):
+                result.add_incoming(_widen(builder, _KINDS[code], address, doubles), case)
+            builder.branch(done)
+    return results
+
+
 @simd.primitive
-def _read(_: Any, kind: Any, address: Any, lanes: Any, count: Any) -> Any:
-    """`lanes` consecutive numbers as float64. All are read, but those from `count` on become 0."""
+def _read(_: Any, kind: Any, address: Any, lanes: Any) -> Any:
+    """`lanes` consecutive numbers, as float64."""
     vector = Vector(types.float64, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        doubles = context.get_value_type(vector)
-        cases = [builder.append_basic_block(name) for name in _KINDS]
-        done = builder.append_basic_block("done")
-        switch = builder.switch(values[0], cases[0])
-        builder.position_at_end(done)
-        result = builder.phi(doubles)
-        for code, case in enumerate(cases):
-            switch.add_case(code, case)
-            with builder.goto_block(case):
-                result.add_incoming(_widen(builder, _KINDS[code], values[1], doubles), case)
-                builder.branch(done)
-        wanted = simd.first_lanes(context, builder, values[3], vector.lanes)
-        return builder.select(wanted, result, doubles(None))
+        return _widen_any(builder, values[0], [values[1]], context.get_value_type(vector))[0]
 
-    return vector(types.int64, types.int64, lanes, types.int64), emit
+    return vector(types.int64, types.int64, lanes), emit
+
+
+@simd.primitive
+def _read_columns(_: Any, kind: Any, addresses: Any) -> Any:
+    """Given a vector of 8 addresses, the 8 columns of the numbers that follow them."""
+    vector = Vector(types.float64, STRIP)
+    columns = types.UniTuple(vector, STRIP)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        starts = [builder.extract_element(values[1], I32(i)) for i in range(STRIP)]
+        lines = _widen_any(builder, values[0], starts, context.get_value_type(vector))
+        return context.make_tuple(builder, columns, simd.transposed(builder, lines))
+
+    return columns(types.int64, addresses), emit
 
 
 @inline
-def _load_line(rows: Rows, address: int, count: int, out: Any, first: int, step: int) -> None:
-    """Read `count` numbers into `out[first]`, `out[first + step]`, ..., 8 to each, zero-padded."""
-    n_vectors = (count + STRIP - 1) >> 3
-    size = STRIP * rows.itemsize
-    if rows.stride == rows.itemsize and address + n_vectors * size <= rows.end:
-        for i in range(n_vectors):
-            vector = _read(rows.kind, address + i * size, STRIP, count - i * STRIP)
-            simd.store(out, (first + i * step, 0), vector)
+def prefetch_row(rows: Rows, index: int) -> None:
+    """Ask for the start of a row that will be read soon; the CPU follows on by itself."""
+    address, stride = rows.address + index * rows.row_stride, rows.stride
+    if stride == rows.itemsize:
+        for offset in range(0, min(rows.n_features * stride + 56, _PREFETCH_BYTES), 64):
+            simd.prefetch(address + offset)
     else:
-        simd.store(out, (first + (n_vectors - 1) * step, 0), simd.fill(0, np.float64, STRIP))
+        for feature in range(min(rows.n_features, 32)):
+            simd.prefetch(address + feature * stride)
+
+
+@inline
+def load_line(rows: Rows, address: int, count: int, out: Any) -> None:
+    """Read `count` numbers into the flat array `out`. It needs room for 8 more, which become 0."""
+    size = STRIP * rows.itemsize
+    if rows.stride == rows.itemsize and address + count * rows.itemsize + size <= rows.end:
+        for i in range(0, count, STRIP):
+            numbers = _read(rows.kind, address + i * rows.itemsize, STRIP)
+            simd.store(out, i, simd.where(simd.below(count - i, STRIP), numbers, 0))
+    else:
+        simd.store(out, count, simd.fill(0, np.float64, STRIP))
         for i in range(count):
-            number = _read(rows.kind, address + i * rows.stride, 1, 1)
-            simd.store(out, (first + (i >> 3) * step, i & 7), number)
+            simd.store(out, i, _read(rows.kind, address + i * rows.stride, 1))
 
 
-@routine
+@inline
 def load_row(rows: Rows, index: int, out: Any) -> None:
-    """Read one row into the start of a strip's memory, untransposed."""
-    _load_line(rows, rows.address + index * rows.row_stride, rows.n_features, out, 0, 1)
+    """Read one row into the flat array `out`, zero-padded to a multiple of 8."""
+    load_line(rows, rows.address + index * rows.row_stride, rows.n_features, out)
+
+
+@inline
+def pick(indices: Any, first: int, count: int) -> Any:
+    """Up to 8 of the `count` entries from `indices[first]` on. Spare lanes repeat the first."""
+    return simd.where(
+        simd.below(count, STRIP), simd.load_first(indices, first, STRIP, count), indices[first]
+    )
+
+
+@inline
+def consecutive(first: int, count: int) -> Any:
+    """Up to 8 of the `count` indices from `first` on. Spare lanes repeat the last."""
+    return min(simd.ramp(STRIP), count - 1) + first
 
 
 @routine
-def load_strip(rows: Rows, indices: Any, first: int, count: int, strip: Any) -> None:
-    """Read up to 8 of the `count` rows at `indices[first:]`. Spare lanes repeat the last row."""
-    for lane in range(STRIP):
-        address = rows.address + indices[first + min(lane, count - 1)] * rows.row_stride
-        _load_line(rows, address, rows.n_features, strip, lane, STRIP)
-    for feature in range(0, rows.n_features, STRIP):
-        simd.transpose(strip, (feature, 0))
+def load_strip(rows: Rows, indices: Any, strip: Any) -> None:
+    """Read the rows that a vector of 8 indices names. The strip's padding gets arbitrary values."""
+    addresses = indices * rows.row_stride + rows.address
+    first, itemsize = simd.lane(addresses, 0), rows.itemsize
+    padded = (rows.n_features + STRIP - 1) // STRIP * STRIP
+    if rows.stride == itemsize and not simd.bit_set(addresses > rows.end - padded * itemsize):
+        for feature in range(0, padded, STRIP):
+            columns = _read_columns(rows.kind, addresses + feature * itemsize)
+            for i in range(STRIP):
+                simd.store(strip, (feature + i, 0), columns[i])
+    elif simd.bit_set(addresses == simd.ramp(STRIP) * itemsize + first) == 0xFF:  # Fortran order
+        for feature in range(rows.n_features):
+            simd.store(strip, (feature, 0), _read(rows.kind, first + feature * rows.stride, STRIP))
+    else:
+        for lane in range(STRIP):
+            address = simd.lane(addresses, lane)
+            for feature in range(rows.n_features):
+                simd.store(
+                    strip, (feature, lane), _read(rows.kind, address + feature * rows.stride, 1)
+                )
 
 
 @kernel
@@ -143,11 +204,11 @@ def survey_pieces(pieces: Any, rows: Rows, buffer: Any, extremes: Any) -> None:
         least = simd.fill(np.inf, np.float64, STRIP)
         largest = simd.fill(0, np.int64, STRIP)  # as bits, which put NaN above infinity
         for line in range(n_lines):
-            for first in range(0, length, buffer.size):
-                count = min(buffer.size, length - first)
-                _load_line(lines, corner + line * between + first * along, count, buffer, 0, 1)
-                for i in range((count + STRIP - 1) >> 3):
-                    size = simd.absolute(simd.load(buffer, (i, 0), STRIP))
+            for first in range(0, length, len(buffer) - STRIP):
+                count = min(len(buffer) - STRIP, length - first)
+                load_line(lines, corner + line * between + first * along, count, buffer)
+                for i in range(0, count, STRIP):
+                    size = simd.absolute(simd.load(buffer, i, STRIP))
                     least = min(least, simd.where(size == 0, np.inf, size))
                     largest = max(largest, simd.reinterpret(size, np.int64))
         sizes = simd.reinterpret(largest, np.float64)

@@ -17,49 +17,54 @@ from flashkm_numba.cpu.packing import (
     TILE,
     Tiles,
     first_bits,
+    new_packing_room,
     new_tiles,
 )
-from flashkm_numba.cpu.rows import STRIP, new_strip
+from flashkm_numba.cpu.rows import STRIP
 
 
 class Scratch(NamedTuple):
-    """One thread's working memory, for one tile at a time."""
+    """One thread's working memory for screening a tile."""
 
-    strip: Any
-    indices: Any  # int64 [TILE]: the tile's rows
     listed: Any  # int64 [n_clusters]: the labels to score
     scores: Any  # float32 [n_clusters, TILE], in the order of `listed`
     winners: Any  # int32 [TILE]: the label with the best score
     best: Any  # float32 [TILE]: that score
     radii: Any  # float32 [TILE]: its `bounds.reach`
+    widest: Any  # float32 [TILE]: for each anchor, the largest of its rows' radii
     marks: Any  # int8 [n_clusters]: all zero between uses
 
 
 class Bench(NamedTuple):
     """One thread's working memory for the rows that the screen leaves undecided."""
 
-    lanes: Any  # int64 [STRIP]: their places in the tile
-    indices: Any  # int64 [STRIP]: their rows
+    lanes: Any  # int64 [TILE]: their places in the tile
+    indices: Any  # int64 [TILE]: their rows
     rivals: Any  # int64 [n_clusters]: the labels that any of them may have
     sums: Any  # float64 [n_clusters, STRIP]: exact distances or dot products
 
 
-def new_scratch(n_clusters: int, n_features: int) -> tuple[Scratch, Bench, Tiles]:
-    """A thread's working memory, with a tile to round rows into."""
-    room = round_up(n_clusters + 1, TILE)
-    scratch = Scratch(
-        new_strip(n_features),
-        np.empty(TILE, np.int64),
-        np.empty(room, np.int64),
-        aligned((round_up(n_clusters, GROUP), TILE), np.float32),
-        np.empty(TILE, np.int32),
-        np.empty(TILE, np.float32),
-        np.empty(TILE, np.float32),
-        np.zeros(room, np.int8),
+class Desk(NamedTuple):
+    """All of one thread's working memory."""
+
+    scratch: Scratch
+    bench: Bench
+    room: Any  # for `packing.pack_tile`; the first of it is a strip
+    tile: Tiles
+
+
+def new_desk(n_clusters: int, n_features: int) -> Desk:
+    """Working memory for problems of up to this many centers."""
+    length = round_up(n_clusters + 1, TILE)
+    floats = aligned((round_up(n_clusters, GROUP) + 4, TILE), np.float32)
+    listed, rivals, lanes, indices = np.empty((4, length), np.int64)
+    winners, marks = floats[0].view(np.int32), np.zeros(length, np.int8)
+    return Desk(
+        Scratch(listed, floats[4:], winners, floats[1], floats[2], floats[3], marks),
+        Bench(lanes, indices, rivals, np.empty((length, STRIP))),
+        new_packing_room(n_features),
+        new_tiles(n_features),
     )
-    lanes, indices = np.empty((2, STRIP), np.int64)
-    bench = Bench(lanes, indices, np.empty(room, np.int64), np.empty((room, STRIP)))
-    return scratch, bench, new_tiles(1, n_features)
 
 
 @inline

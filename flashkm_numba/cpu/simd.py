@@ -45,10 +45,31 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any, vector: Ve
     return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
 
 
-def first_lanes(context: Any, builder: Any, count: Any, lanes: int) -> Any:
+def _first_lanes(context: Any, builder: Any, count: Any, lanes: int) -> Any:
     """Emit the mask of the lanes below `count`, an int64."""
-    counts = spread(context, builder, count, types.int64, Vector(types.int64, lanes))
+    kind = Vector(types.int32, lanes)  # narrow lanes take fewer registers
+    capped = builder.select(
+        builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes)
+    )
+    counts = spread(context, builder, capped, types.int64, kind)
     return builder.icmp_signed("<", counts.type(list(range(lanes))), counts)
+
+
+@primitive
+def below(_: Any, count: Any, lanes: Any) -> Any:
+    """The mask of the lanes below `count`."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _first_lanes(context, builder, values[0], lanes.literal_value)
+
+    return Vector(types.boolean, lanes.literal_value)(types.int64, lanes), emit
+
+
+@primitive
+def ramp(_: Any, lanes: Any) -> Any:
+    """0, 1, 2, ... as int64."""
+    vector = Vector(types.int64, lanes.literal_value)
+    return vector(lanes), lambda context, *_: context.get_value_type(vector)([*range(vector.lanes)])
 
 
 @primitive
@@ -69,7 +90,7 @@ def load_first(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _pointer(context, builder, signature, values, vector)
-        mask = first_lanes(context, builder, values[3], vector.lanes)
+        mask = _first_lanes(context, builder, values[3], vector.lanes)
         zeros = context.get_value_type(vector)(None)
         name = f"llvm.masked.load.{_suffix(vector)}.p0"
         return _call(builder, name, zeros.type, pointer, I32(1), mask, zeros)
@@ -93,7 +114,7 @@ def store_first(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = _pointer(context, builder, signature, values, vector)
-        mask = first_lanes(context, builder, values[3], vector.lanes)
+        mask = _first_lanes(context, builder, values[3], vector.lanes)
         name = f"llvm.masked.store.{_suffix(vector)}.p0"
         _call(builder, name, ir.VoidType(), values[2], pointer, I32(1), mask)
 
@@ -114,12 +135,15 @@ def fill(_: Any, value: Any, dtype: Any, lanes: Any) -> Any:
 
 @primitive
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
-    """The same numbers in another type, given as such or as `array.dtype`. Integers only narrow."""
+    """The same numbers in another type, given as such or as `array.dtype`. Integers are signed."""
     result = Vector(dtype.dtype, vector.lanes)
+    wider = result.dtype.bitwidth > vector.dtype.bitwidth
     if vector.is_float and result.is_float:
-        name = "fpext" if result.dtype.bitwidth > vector.dtype.bitwidth else "fptrunc"
+        name = "fpext" if wider else "fptrunc"
+    elif vector.is_float or result.is_float:
+        name = "fptosi" if vector.is_float else "sitofp"
     else:
-        name = "fptosi" if vector.is_float else "sitofp" if result.is_float else "trunc"
+        name = "sext" if wider else "trunc"
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return getattr(builder, name)(values[0], context.get_value_type(result))
@@ -220,24 +244,42 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 
 @primitive
-def transpose(_: Any, array: Any, index: Any) -> Any:
-    """Transpose the 8 x 8 block of consecutive elements at `array[index]`, in place."""
+def count_bits(_: Any, bits: Any) -> Any:
+    """How many bits are set."""
+    return types.int64(types.int64), lambda context, builder, _, values: builder.ctpop(values[0])
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        first = _pointer(context, builder, signature, values, Vector(array.dtype, 8))
-        pointers = [builder.gep(first, [I32(i)]) for i in range(8)]
-        rows = [builder.load(pointer, align=1) for pointer in pointers]
-        for hop in 1, 2, 4:  # swap the off-diagonal blocks of this size
-            upper = [8 + j - hop if j & hop else j for j in range(8)]
-            lower = [8 + j if j & hop else j + hop for j in range(8)]
-            rows = [
-                shuffle(builder, rows[i & ~hop], rows[i | hop], lower if i & hop else upper)
-                for i in range(8)
-            ]
-        for row, pointer in zip(rows, pointers, strict=True):
-            builder.store(row, pointer, align=1)
 
-    return types.none(array, index), emit
+@primitive
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    """One lane's value."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return vector.dtype(vector, types.int32), emit
+
+
+@primitive
+def prefetch(_: Any, address: Any) -> Any:
+    """Start bringing the cache line at this address in. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        pointer = builder.inttoptr(values[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    return types.none(types.int64), emit
+
+
+def transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Emit the transpose of 8 vectors of 8 lanes."""
+    for hop in 1, 2, 4:  # swap the off-diagonal blocks of this size
+        upper = [8 + j - hop if j & hop else j for j in range(8)]
+        lower = [8 + j if j & hop else j + hop for j in range(8)]
+        rows = [
+            shuffle(builder, rows[i & ~hop], rows[i | hop], lower if i & hop else upper)
+            for i in range(8)
+        ]
+    return rows
 
 
 def _add_pair_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
@@ -245,32 +287,30 @@ def _add_pair_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
     lanes, bits = REGISTER_LANES, 32 * REGISTER_LANES
     if {16: "+avx512vnni", 8: "+avxvnni"}.get(lanes) in _FEATURES:
         return _call(builder, f"llvm.x86.avx512.vpdpwssd.{bits}", sums.type, sums, left, right)
+    halves = [builder.bitcast(v, ir.VectorType(ir.IntType(16), 2 * lanes)) for v in (left, right)]
     if lanes > 4:
         name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        halves = [
-            builder.bitcast(v, ir.VectorType(ir.IntType(16), 2 * lanes)) for v in (left, right)
-        ]
         return builder.add(sums, _call(builder, name, sums.type, *halves))
-    halves = [builder.bitcast(v, ir.VectorType(ir.IntType(16), 2 * lanes)) for v in (left, right)]
     products = builder.mul(*(builder.sext(v, ir.VectorType(I32, 2 * lanes)) for v in halves))
     even, odd = (shuffle(builder, products, products, range(i, 2 * lanes, 2)) for i in (0, 1))
     return builder.add(sums, builder.add(even, odd))
 
 
 @primitive
-def add_pair_products(_: Any, sums: Any, words: Any, word: Any) -> Any:
-    """`sums + a0 * b0 + a1 * b1`, where each int32 of `words`, and `word`, holds two int16."""
+def add_pair_products(_: Any, sums: Any, left: Any, right: Any) -> Any:
+    """`sums + a0 * b0 + a1 * b1`, where each int32 of `left` and `right` holds two int16."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        right = spread(context, builder, values[2], word, Vector(types.int32, REGISTER_LANES))
+        operands = *values[:2], spread(context, builder, values[2], right, sums)
         parts = []
         for first in range(0, sums.lanes, REGISTER_LANES):
             lanes = range(first, first + REGISTER_LANES)
-            old, left = (shuffle(builder, value, value, lanes) for value in values[:2])
-            parts.append(_add_pair_products(builder, old, left, right))
+            parts.append(
+                _add_pair_products(builder, *(shuffle(builder, v, v, lanes) for v in operands))
+            )
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
         return parts[0]
 
-    return sums(sums, words, word), emit
+    return sums(sums, left, right), emit

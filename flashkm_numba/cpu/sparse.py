@@ -35,7 +35,7 @@ class SparseTrials:
             )
         )
 
-    def prepare(self, active: NDArray[np.bool_]) -> None:
+    def prepare(self, active: NDArray[np.bool_] | None) -> None:
         """The kernel reads the candidates straight from the matrix."""
 
     def run(self, pieces: Indices, commit: bool) -> None:
@@ -97,7 +97,7 @@ class SparseBlock(Block):
         book = self._book._replace(strip_starts=strip_starts)
 
         def work(some: Indices, _: int) -> None:
-            kernels.describe_centers(some, rows, book, np.empty(STRIP, np.int64))
+            kernels.describe_centers(some, rows, book)
 
         share(select(pieces, wanted), 3 * centers.size, work)
         return book

@@ -13,8 +13,8 @@ from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.distances import plain_distance, record
 from flashkm_numba.cpu.jit import inline, kernel, routine
 from flashkm_numba.cpu.plus_plus import Seeding, close_run, offer, open_run
-from flashkm_numba.cpu.rows import STRIP, Rows, load_strip
-from flashkm_numba.cpu.sums import Changes, Share, owned, shift_value
+from flashkm_numba.cpu.rows import STRIP, Rows, consecutive, load_strip
+from flashkm_numba.cpu.sums import Changes, note_change, owned, shift_value
 from flashkm_numba.cpu.threads import NUMBER, PROBLEM, START, STOP
 
 _SHORT_MERGE = 256  # a center with few more nonzeros than the row is measured by the contract's sum
@@ -100,15 +100,14 @@ def _slack(squares: Any, n_features: int) -> Any:
 
 
 @kernel
-def describe_centers(pieces: Any, centers: Rows, book: SparseBook, indices: Any) -> None:
+def describe_centers(pieces: Any, centers: Rows, book: SparseBook) -> None:
     """Fill in the book, given a piece of centers for each strip."""
     for p in range(len(pieces)):
         count, slot = pieces[p, STOP] - pieces[p, START], pieces[p, NUMBER] * STRIP
         strip = book.strips[pieces[p, NUMBER]]
         for lane in range(count):
-            indices[lane] = pieces[p, START] + lane
             book.counts[slot + lane] = 0
-        load_strip(centers, indices, 0, count, strip)
+        load_strip(centers, consecutive(pieces[p, START], count), strip)
         head = tail = simd.fill(0, np.float64, STRIP)
         for feature in range(centers.n_features):
             values = simd.load(strip, (feature, 0), STRIP)
@@ -178,11 +177,7 @@ def assign_sparse(
         for row in range(start, pieces[p, STOP]):
             label = _nearest(_row(csr, row), book, first, n_clusters, csr.n_features, angular, lows)
             if label != labels[row]:
-                if len(changes.rows):
-                    changes.rows[start + n_changed], changes.labels[start + n_changed] = (
-                        row,
-                        labels[row],
-                    )
+                note_change(changes, start + n_changed, row, labels[row], label)
                 labels[row] = label
                 n_changed += 1
         changes.counts[pieces[p, NUMBER]] = n_changed
@@ -191,9 +186,8 @@ def assign_sparse(
 @kernel
 def shift_sparse_rows(
     pieces: Any,
-    share: Share,
+    share: tuple[int, int],
     changes: Changes,
-    labels: Any,
     weights: Any,
     starts: Any,
     lows: Any,
@@ -206,8 +200,8 @@ def shift_sparse_rows(
         problem, start = pieces[p, PROBLEM], pieces[p, START]
         for change in range(start, start + changes.counts[pieces[p, NUMBER]]):
             row = changes.rows[change]
-            source = owned(share, starts[problem], changes.labels[change])
-            target = owned(share, starts[problem], labels[row])
+            source = owned(share, starts[problem], changes.labels[change, 0])
+            target = owned(share, starts[problem], changes.labels[change, 1])
             if source < 0 and target < 0:
                 continue
             columns, values = _row(csr, row)

@@ -55,10 +55,17 @@ def threads_for(cost: float) -> int:
     return 1 if cost < 2 * _WORTH_A_THREAD else min(thread_count(), int(cost // _WORTH_A_THREAD))
 
 
+def _cut_one(start: int, stop: int, length: int) -> Indices:
+    """`cut` for a single problem, without NumPy's overhead on a small one."""
+    begins = enumerate(range(start, stop, length))
+    rows = [(0, begin, min(begin + length, stop), number) for number, begin in begins]
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
 def cut(starts: Indices, length: int = PIECE_ROWS) -> Indices:
     """The table of pieces of at most `length` rows that cover each problem, in order."""
-    if len(starts) == 2 and 0 < starts[1] - starts[0] <= length:
-        return np.array([[0, starts[0], starts[1], 0]], np.int64)
+    if len(starts) == 2 and starts[1] <= 64 * length:
+        return _cut_one(*starts.tolist(), length)
     counts = -((starts[:-1] - starts[1:]) // length)
     problems = np.repeat(np.arange(len(counts)), counts)
     numbers = np.arange(len(problems))
@@ -67,9 +74,14 @@ def cut(starts: Indices, length: int = PIECE_ROWS) -> Indices:
     return np.stack([problems, begins, ends, numbers], axis=1)
 
 
+def longest(starts: Indices) -> int:
+    """The size of the largest problem."""
+    return int(starts[1] - starts[0] if len(starts) == 2 else np.diff(starts).max())
+
+
 def select(pieces: Indices, wanted: Any) -> Indices:
     """The pieces of the problems that a boolean array names; None names all."""
-    return pieces if wanted is None or wanted.all() else pieces[wanted[pieces[:, PROBLEM]]]
+    return pieces if wanted is None else pieces[wanted[pieces[:, PROBLEM]]]
 
 
 def count_rows(pieces: Indices) -> int:
@@ -97,7 +109,7 @@ def share(items: Any, cost: float, work: Callable[[Any, int], Any]) -> None:
     if not len(items):
         return
     n_threads = min(threads_for(cost), len(items))
-    if n_threads <= 1 and cost <= _LONGEST_CALL:
+    if n_threads == 1 and cost <= _LONGEST_CALL:
         work(items, 0)
         return
     queue = deque(_split(items, max(_CALLS_PER_THREAD * n_threads, int(cost // _LONGEST_CALL))))
