@@ -10,9 +10,13 @@ from flashkm_numba.validate import Rows
 
 
 def on_device(points: Array, backend: Backend) -> Array:
-    """Validated points where the back end can read them; a copy only if they are elsewhere."""
-    remote = backend.name != "cpu" and isinstance(points, np.ndarray)
-    return backend.upload(points) if remote else points
+    """Validated points where, and as, the back end can read them; a copy only if they are not."""
+    if not isinstance(points, np.ndarray):
+        return points
+    dtype = points.dtype.newbyteorder("=") if not points.dtype.isnative else points.dtype
+    if backend.name != "cpu":
+        return backend.upload(points, dtype)
+    return points.astype(np.float32 if dtype.name == "bfloat16" else dtype, copy=False)
 
 
 @contextmanager
