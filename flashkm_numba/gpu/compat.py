@@ -12,7 +12,7 @@ vars(np).setdefault("row_stack", np.vstack)
 from numba import cuda as _cuda  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
-__all__ = ["HAS_COMPILER", "compile_cubin", "compile_ptx", "cuda", "intrinsic"]
+__all__ = ["HAS_COMPILER", "compile_ptx", "cuda", "intrinsic", "link_cubin"]
 
 cuda: Any = _cuda
 
@@ -44,10 +44,9 @@ def compile_ptx(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int])
     return str(code)
 
 
-def compile_cubin(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int]) -> bytes:
-    """Compile a kernel to machine code, which a driver older than the compiler also loads."""
+def link_cubin(ptx: str, cc: tuple[int, int]) -> bytes:
+    """Turn PTX into machine code, which a driver older than the compiler also loads."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    code = ObjectCode.from_ptx(compile_ptx(kernel, argument_types, cc).encode())
     options = LinkerOptions(arch="sm_" + "".join(map(str, _target(cc))))
-    return bytes(Linker(code, options=options).link("cubin").code)
+    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)

@@ -1,1 +1,66 @@
-"""Python stand-ins for the PTX primitives."""
+"""Python stand-ins for the PTX primitives that portable kernels use."""
+
+from typing import Any
+
+import numpy as np
+
+from flashkm_numba.gpu import ptx
+from lessons.lab.emulator import exchange, lane, twin
+
+
+@twin(ptx.load4)
+def load4(array: Any, index: int) -> Any:
+    return array.load_run(index, 4)
+
+
+@twin(ptx.load2)
+def load2(array: Any, index: int) -> Any:
+    return array.load_run(index, 2)
+
+
+@twin(ptx.store4)
+def store4(array: Any, index: int, values: Any) -> None:
+    array.store_run(index, values)
+
+
+@twin(ptx.to_half)
+def to_half(value: Any) -> int:
+    return int(np.float32(value).astype(np.float16).view(np.uint16))
+
+
+@twin(ptx.from_half)
+def from_half(bits: int) -> Any:
+    return np.uint16(bits & 0xFFFF).view(np.float16).astype(np.float32)
+
+
+@twin(ptx.load_matrices)
+def load_matrices(words: Any, index: int) -> tuple[int, ...]:
+    rows = exchange(words.load_run(index, 4))
+    group, quad = divmod(lane(), 4)
+    return tuple(rows[8 * matrix + group][quad] for matrix in range(4))
+
+
+def _multiply(a: tuple[int, ...], b: tuple[int, ...], c: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One lane works out the warp's 16 x 8 result, cut off toward zero as tensor cores do."""
+    lanes, result = exchange((a, b, c)), None
+    if lane() == 0:
+        left, right = (
+            np.array([given[i] for given in lanes], np.uint32).view(np.float16).astype(np.float64)
+            for i in (0, 1)
+        )
+        left, right = left.reshape(8, 4, len(b), 2, 2), right.reshape(4, 2, 4, len(b), 2)
+        exact = np.einsum("gkhre,qckhe->gqrc", left, right).reshape(32, 4)
+        exact += np.array([given[2] for given in lanes], np.float64)
+        result = exact.astype(np.float32)
+        result = np.where(abs(result) > abs(exact), np.nextafter(result, np.float32(0)), result)
+    return tuple(exchange(result)[0][lane()])
+
+
+@twin(ptx.mma_k8)
+def mma_k8(a0: int, a1: int, b: int, *c: Any) -> tuple[Any, ...]:
+    return _multiply((a0, a1), (b,), c)
+
+
+@twin(ptx.mma_k16)
+def mma_k16(a0: int, a1: int, a2: int, a3: int, b0: int, b1: int, *c: Any) -> tuple[Any, ...]:
+    return _multiply((a0, a1, a2, a3), (b0, b1), c)

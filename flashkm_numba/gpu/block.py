@@ -1,0 +1,155 @@
+"""Rows that are on the GPU, as a `Source` for the Lloyd loop."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import exact, rules
+from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu.assign import Assigner, make_assigner
+from flashkm_numba.gpu.kernels.common import THREADS
+from flashkm_numba.gpu.kernels.measure import measure_kernel
+from flashkm_numba.gpu.kernels.sort import count_labels
+from flashkm_numba.gpu.kernels.survey import INFINITY_BITS, survey_kernel
+from flashkm_numba.gpu.rows import Rows
+from flashkm_numba.gpu.runtime import Launch, Runtime, as_int32, run_all
+from flashkm_numba.gpu.seed import plus_plus
+from flashkm_numba.gpu.update import update_launches
+from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
+
+_UNLABELED = 0xFF  # as every byte of an int32, -1
+
+
+class GpuBlock:
+    """See `interface.Source` for the methods."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        runtime: Runtime,
+        points: Array,
+        weights: Array | None,
+        starts: Indices,
+    ) -> None:
+        self.backend, self.runtime, self.starts = backend, runtime, starts
+        self.points, self.n_features, self.dtype = points, points.shape[1], points.dtype
+        self.weighted = weights is not None
+        self.burst = 1 if runtime.device.small else 10
+        self.rows = Rows(runtime, points, weights, starts)
+        self._assigners: dict[Any, Assigner] = {}
+        self.forget()
+
+    @property
+    def labels(self) -> Array:
+        return self._labels
+
+    @labels.setter
+    def labels(self, labels: Array) -> None:
+        self._labels = labels
+        self._model: Model | None = None  # whose launches are bound
+
+    def forget(self) -> None:
+        self.labels = self.runtime.xp.empty(self.rows.count, np.int32)
+        self.runtime.filler(self.labels, _UNLABELED)()
+
+    def survey(self) -> NDArray[np.float64]:
+        rows = self.rows
+        extremes = self.runtime.xp.zeros((len(self.starts) - 1, 4), np.int64)
+        team_bits = min(5, (rows.n_features - 1).bit_length())
+        arguments = rows.points, rows.weights, rows.spans, team_bits, extremes
+        self.runtime.bind(survey_kernel(rows.dtype_name), len(rows.spans), THREADS, *arguments)()
+        bits = self.runtime.download(extremes)
+        bits[:, ::2] = INFINITY_BITS - bits[:, ::2]
+        return bits.view(np.float64)
+
+    def _bind(self, model: Model) -> None:
+        """Get ready to label by this model."""
+        if self._model is model:
+            return
+        self._model = None
+        self._update: list[Launch] = []
+        if len(model.centers) == len(model.starts) - 1:
+            self._assign = [self.runtime.filler(self.labels, 0)]
+        else:
+            key = model.metric, model.centers.dtype
+            if key not in self._assigners:
+                self._assigners[key] = make_assigner(self.rows, model)
+            self._assign = self._assigners[key].launches(model, model.progress, self.labels)
+        self._model = model
+
+    def sweep(self, model: Model) -> None:
+        self._bind(model)
+        if not self._update:
+            previous = self.runtime.upload(self.labels)
+            self._update = update_launches(self.rows, model, self.labels, previous)
+        run_all(self._assign)
+        run_all(self._update)
+
+    def label(self, model: Model) -> None:
+        self._bind(model)
+        self._update = []
+        # The bound launches skip problems that are not running, so all pass for running meanwhile.
+        progress = self.runtime.upload(model.progress)
+        self.runtime.filler(model.progress, rules.RUNNING)()
+        run_all(self._assign)
+        self.runtime.copy(model.progress, progress)
+
+    def measure(self, model: Model, distances: Array | None = None) -> Indices:
+        rows, runtime = self.rows, self.runtime
+        totals = runtime.xp.zeros((len(self.starts) - 1, exact.TOTAL_LIMBS), np.int64)
+        runtime.bind(
+            measure_kernel(rows.dtype_name, rows.slab, model.metric), len(rows.spans), THREADS,
+            rows.points, rows.weights, rows.facts(model.metric)[0], rows.spans, model.centers,
+            runtime.table(as_int32, model.starts), self.labels,
+            rows.one[:0] if distances is None else distances, totals,
+        )()  # fmt: skip
+        return runtime.download(totals)
+
+    def sizes(self, model: Model) -> Indices:
+        runtime, spans = self.runtime, self.rows.spans
+        replicas = plan.choose_replicas(len(model.centers), runtime.device)
+        counts = runtime.xp.zeros(replicas * len(model.centers), np.int32)
+        arguments = spans, runtime.table(as_int32, model.starts), self.labels, replicas, counts
+        runtime.bind(count_labels, len(spans), THREADS, *arguments)()
+        return np.asarray(runtime.download(counts).reshape(-1, replicas).sum(axis=1, dtype=np.int64))
+
+    def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
+        xp, download, starts = self.runtime.xp, self.runtime.download, self.starts
+        distances = xp.empty(self.rows.count, np.float64)
+        self.measure(model, distances)
+        order = xp.argsort(xp.where(self.rows.weights > 0, -distances, 1.0), kind="stable")
+        if len(starts) > 2:
+            owners = self.runtime.upload(schedule.owners(starts))
+            order = order[xp.argsort(owners[order], kind="stable")]
+        places = [starts[p] + np.arange(min(n, starts[p + 1] - starts[p])) for p, n in counts.items()]
+        chosen = order[self.runtime.upload(np.concatenate(places))]
+        indices = download(chosen)
+        found = Strays(
+            download(distances[chosen]),
+            indices,
+            download(self.labels[chosen]).astype(np.int64),
+            download(self.points[chosen]).astype(np.float64),
+            download(self.rows.weights[chosen]) if self.weighted else np.ones(len(indices)),
+        )
+        result, first = {}, 0
+        for p, place in zip(counts, places, strict=True):
+            end = first + np.count_nonzero(found.weights[first : first + len(place)])
+            strays = Strays(*(column[first:end] for column in found))
+            result[p], first = strays._replace(indices=strays.indices - starts[p]), first + len(place)
+        return result
+
+    def take(self, indices: Indices) -> Array:
+        return self.points[self.runtime.upload(indices)]
+
+    def plus_plus(
+        self,
+        sample: Indices | None,
+        sample_starts: Indices,
+        draws: NDArray[np.float64],
+        starts: Indices,
+    ) -> Indices:
+        return plus_plus(self.rows, sample, sample_starts, draws, starts)
+
+    def replayable(self, step: Launch) -> Launch:
+        return self.runtime.replayable(step)

@@ -1,0 +1,68 @@
+"""Machine code for a kernel and its arguments, kept on disk between processes.
+
+Numba's own cache would miss edits to device functions in other files, and cannot tell a factory's
+kernels apart, so the key here covers every source file and the factory's constants.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+
+from flashkm_numba.gpu.compat import compile_ptx, link_cubin
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = ("gpu/**/*.py", "bits.py", "exact.py", "rules.py")
+
+
+def describe(argument: Any) -> Any:
+    """A hashable stand-in for an argument's Numba type; far quicker than `numba.typeof`."""
+    if isinstance(argument, tuple):
+        return type(argument), *map(describe, argument)
+    if isinstance(argument, int | float):
+        return float if isinstance(argument, float) else int
+    return argument.dtype, argument.ndim, argument.flags.c_contiguous
+
+
+def numba_type(description: Any) -> Any:
+    if description in (int, float):
+        return types.int64 if description is int else types.float64
+    if isinstance(description[0], type):
+        return types.BaseTuple.from_types([*map(numba_type, description[1:])], description[0])
+    dtype, ndim, contiguous = description
+    return types.Array(numba.from_dtype(dtype), ndim, "C" if contiguous else "A")
+
+
+@cache
+def _folder() -> Path:
+    digest = hashlib.sha256(f"{numba.__version__} {version('numba-cuda')}".encode())
+    for path in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
+        digest.update(path.read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or home, "flashkm_numba", digest.hexdigest()[:16])
+
+
+def machine_code(kernel: Any, arguments: tuple[Any, ...], cc: tuple[int, int]) -> tuple[str, bytes]:
+    """The entry point's name and the cubin, for arguments so described."""
+    key = repr((getattr(kernel, "constants", ()), arguments, cc)).encode()
+    path = _folder() / f"{kernel.py_func.__name__}-{hashlib.sha256(key).hexdigest()[:16]}"
+    with suppress(OSError, ValueError):
+        digest, name, cubin = path.read_bytes().split(b"\n", 2)
+        if digest == hashlib.sha256(cubin).hexdigest().encode():
+            return name.decode(), cubin
+    ptx = compile_ptx(kernel, [*map(numba_type, arguments)], cc)
+    entry, cubin = re.findall(r"\.entry (\S+?)\(", ptx)[0], link_cubin(ptx, cc)
+    with suppress(OSError):  # a read-only home only costs the next process time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(f"{hashlib.sha256(cubin).hexdigest()}\n{entry}\n".encode() + cubin)
+        os.replace(file.name, path)
+    return entry, cubin

@@ -1,0 +1,86 @@
+"""What kernels share: how they find their problem, and how they read a row."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+from numba import float32, float64, int32, uint32, uint64
+
+from flashkm_numba.bits import bits_float32
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.ptx import from_half
+from flashkm_numba.interface import Array
+from flashkm_numba.rules import RUNNING, STATE
+
+THREADS = 256  # a block, unless a kernel says otherwise
+
+# Local arrays stay in registers only if every function that gets them is inlined.
+device = cuda.jit(device=True, forceinline=True)
+
+
+class Batch(NamedTuple):
+    """Where each problem's centers are, and whether it still wants work."""
+
+    center_starts: Array  # int32 [n_problems + 1]
+    panel_starts: Array  # int32 [n_problems + 1]; a panel is a kernel's helping of centers
+    progress: Array  # `Model.progress`, or zeros to include every problem
+
+
+def specialized(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache a kernel factory, and note its arguments on the kernel as the key to compiled code."""
+
+    @cache
+    @wraps(factory)
+    def build(*constants: Any) -> Any:
+        kernel = factory(*constants)
+        kernel.constants = constants
+        return kernel
+
+    return build
+
+
+@device
+def is_running(batch: Batch, problem: int) -> bool:
+    return batch.progress[uint32(problem), STATE] == RUNNING
+
+
+@device
+def stretch(starts: Array, problem: int) -> tuple[int, int]:
+    """A problem's first index in a table of starts, and its count."""
+    first = starts[uint32(problem)]
+    return first, int32(starts[uint32(problem + 1)] - first)
+
+
+@device
+def entry(schedule: Array, index: int) -> tuple[int, int, int]:
+    """One piece of a schedule: its problem, its first row, and the row after its last."""
+    at = uint32(index)
+    return schedule[at, 0], schedule[at, 1], schedule[at, 2]
+
+
+@device
+def per_row(values: Array, row: int) -> float:
+    """The row's value in an array that has either one value a row or one for all."""
+    return values[uint64(min(row, len(values) - 1))]
+
+
+@cache
+def reader(dtype: str) -> Any:
+    """`read(points, row, feature)`: an element as float32 if that holds it, else as float64.
+
+    16-bit floats arrive as uint16. Unsigned indices spare the test for negative ones.
+    """
+    is_half, is_bfloat, is_single = dtype == "float16", dtype == "bfloat16", dtype == "float32"
+
+    @device
+    def read(points: Array, row: int, feature: int) -> float:
+        stored = points[uint64(row), uint64(feature)]
+        if is_half:
+            return from_half(stored)
+        if is_bfloat:
+            return bits_float32(int32(stored << 16))
+        if is_single:
+            return float32(stored)
+        return float64(stored)
+
+    return read

@@ -1,0 +1,121 @@
+"""FlashAssign by direct differences in float32: for few features, and for cards without mma."""
+
+import math
+from typing import Any
+
+from numba import float32, int32, uint32
+
+from flashkm_numba.bits import bits_float32
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.common import (
+    Batch,
+    device,
+    entry,
+    is_running,
+    per_row,
+    reader,
+    specialized,
+    stretch,
+)
+from flashkm_numba.gpu.kernels.doubts import Hard, add_hard_row
+from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
+from flashkm_numba.gpu.kernels.pack import oracle_slack
+from flashkm_numba.gpu.kernels.top_two import (
+    TRACKER_SIZE,
+    read_top_two,
+    reset_top_two,
+    track_top_two,
+)
+from flashkm_numba.gpu.plan import DIRECT_PANEL, Direct
+from flashkm_numba.gpu.ptx import load4
+from flashkm_numba.interface import Array
+
+
+@device
+def direct_limit(best: Any, length: Any, n_features: int, rounding: Any, slack: Any) -> Any:
+    """The most that the true winner's squared distance can come to, given the least one.
+
+    `rounding` is the relative error of a coordinate in the frame, and `length` the row's.
+    """
+    growth = float32(1) + float32(n_features + 12) * float32(2.0**-23)
+    distance = math.sqrt(best * growth + float32(4) * slack)
+    distance += rounding * (float32(4) * length + float32(2) * distance)
+    return distance * distance * growth
+
+
+@specialized
+def direct_kernel(dtype: str, plan: Direct) -> Any:
+    """A block a tile. Each thread holds a few rows, so one load of centers serves them all."""
+    read = reader(dtype)
+    n_rows, depth, threads, resident = plan.thread_rows, plan.depth, plan.threads, plan.resident
+
+    @device
+    def load_rows(
+        points: Array, frame: Frame, problem: int, first: int, last: int, chunk: int, rows: Array
+    ) -> None:
+        scale = frame_scale(frame, problem)
+        for r in range(n_rows):
+            row = min(first + r * threads, last - 1)
+            for i in range(depth):
+                feature = chunk * depth + i
+                rows[r, i] = 0
+                if resident or feature < points.shape[1]:
+                    value = read(points, row, feature) * per_row(frame.inverse_lengths, row)
+                    rows[r, i] = framed(frame, problem, feature, value, scale)
+
+    @device
+    def add_squares(distances: Array, rows: Array, panels: Array, first_word: int) -> None:
+        for i in range(depth):
+            for quarter in range(DIRECT_PANEL // 4):
+                centers = load4(panels, first_word + i * DIRECT_PANEL + 4 * quarter)
+                for j in range(4):
+                    for r in range(n_rows):
+                        gap = rows[r, i] - centers[j]
+                        distances[r, 4 * quarter + j] += gap * gap
+
+    @cuda.jit(launch_bounds=(threads, plan.blocks_per_multiprocessor))
+    def flash_assign_direct(
+        points: Array, tiles: Array, batch: Batch, frame: Frame, panels: Array, tallies: Array,
+        hard: Hard, labels: Array, rounding: float, angular: int,
+    ) -> None:  # fmt: skip
+        problem, first, last = entry(tiles, cuda.blockIdx.x)
+        first += cuda.threadIdx.x
+        if first >= last or not is_running(batch, problem):
+            return
+        rows = cuda.local.array((n_rows, depth), float32)
+        squared_lengths = cuda.local.array(n_rows, float32)
+        distances = cuda.local.array((n_rows, DIRECT_PANEL), float32)
+        tracker = cuda.local.array((n_rows, TRACKER_SIZE), int32)
+        n_chunks = 1 if resident else (points.shape[1] + depth - 1) // depth
+        for r in range(n_rows):
+            reset_top_two(tracker, r)
+            squared_lengths[r] = 0
+        for chunk in range(n_chunks):
+            load_rows(points, frame, problem, first, last, chunk, rows)
+            for r in range(n_rows):
+                for i in range(depth):
+                    squared_lengths[r] += rows[r, i] * rows[r, i]
+        base, n_panels = stretch(batch.panel_starts, problem)
+        for panel in range(n_panels):
+            for r in range(n_rows):
+                for j in range(DIRECT_PANEL):
+                    distances[r, j] = 0
+            for chunk in range(n_chunks):
+                if not resident:
+                    load_rows(points, frame, problem, first, last, chunk, rows)
+                first_word = ((base + panel) * n_chunks + chunk) * (depth * DIRECT_PANEL)
+                add_squares(distances, rows, panels, first_word)
+            for r in range(n_rows):
+                track_top_two(tracker, r, distances, 0, 2 * panel)
+        slack = oracle_slack(frame, tallies, problem, points.shape[1], angular)
+        for r in range(n_rows):
+            row = first + r * threads
+            best, runner_up, label = read_top_two(tracker, r)
+            length = math.sqrt(squared_lengths[r])
+            limit = direct_limit(bits_float32(best), length, points.shape[1], float32(rounding), slack)
+            if row < last:
+                labels[uint32(row)] = label
+                if not bits_float32(runner_up) > limit:
+                    add_hard_row(hard, problem, row)
+
+    return flash_assign_direct

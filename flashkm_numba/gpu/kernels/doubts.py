@@ -1,0 +1,55 @@
+"""The lists through which undecided rows reach the exact kernels."""
+
+from typing import NamedTuple
+
+from numba import uint32
+
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.common import device
+from flashkm_numba.gpu.kernels.pack import N_DOUBTS
+from flashkm_numba.interface import Array
+
+N_RECHECKS, N_HARD = 0, 1  # the entries of `counts`
+
+
+class Hard(NamedTuple):
+    """Rows that must be compared with every center."""
+
+    rows: Array  # int32 [n_rows, 2]: problem, row
+    counts: Array  # int32 [2]
+
+
+class Doubts(NamedTuple):
+    """Rows that the screen looks at again, to name their candidates.
+
+    Each problem queues its doubts from its own first row on, so that a tile of them shares its
+    centers. A *recheck* is such a tile.
+    """
+
+    queue: Array  # int32 [n_rows, 3]: the row, the bits of its limit, candidates found
+    rechecks: Array  # int32 [n_tiles, 3]: problem, place in the queue, place within the problem
+    candidates: Array  # int32; shared out evenly among the rows of all rechecks
+    counts: Array
+    tallies: Array
+
+
+@device
+def add_hard_row(hard: Hard, problem: int, row: int) -> None:
+    place = uint32(cuda.atomic.add(hard.counts, N_HARD, 1))
+    hard.rows[place, 0] = problem
+    hard.rows[place, 1] = row
+
+
+@device
+def find_recheck(doubts: Doubts, recheck: int, tile_rows: int) -> tuple[int, int, int]:
+    """A recheck's problem, its first place in the queue, and how many rows it has."""
+    at = uint32(recheck)
+    problem = doubts.rechecks[at, 0]
+    n_left = doubts.tallies[uint32(problem), N_DOUBTS] - doubts.rechecks[at, 2]
+    return problem, doubts.rechecks[at, 1], min(n_left, tile_rows)
+
+
+@device
+def room_for_candidates(doubts: Doubts, tile_rows: int) -> int:
+    """How many candidates each doubt can list: the fewer the doubts, the more."""
+    return min(len(doubts.candidates) // (max(doubts.counts[N_RECHECKS], 1) * tile_rows), 256)

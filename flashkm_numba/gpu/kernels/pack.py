@@ -1,0 +1,210 @@
+"""Round rows and centers to what a screen multiplies, and note how far that moved them."""
+
+import math
+from typing import Any
+
+from numba import float32, float64, uint32, uint64
+
+from flashkm_numba.bits import bits_float32, float32_bits
+from flashkm_numba.exact import product
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.common import (
+    THREADS,
+    Batch,
+    device,
+    entry,
+    is_running,
+    per_row,
+    reader,
+    specialized,
+    stretch,
+)
+from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
+from flashkm_numba.gpu.kernels.warp import team_mask, team_sum, warp_sum
+from flashkm_numba.gpu.plan import DIRECT_PANEL, Screen
+from flashkm_numba.gpu.ptx import from_half, to_half
+from flashkm_numba.interface import Array
+
+TEAM = 8  # lanes a row
+REACH = 2.0**15  # centers farther than this from the frame's origin are left out of the screen
+LEFT_OUT = 1e30  # their score, and that of the padding
+
+# The columns of `tallies`, which has a row for each problem and starts each assign at zero.
+# The first three hold the bits of a float32: the largest over the problem's centers.
+LONGEST, ROUGHEST, OFF_UNIT, N_DOUBTS = 0, 1, 2, 3
+TALLY_COLUMNS = 4
+
+
+@device
+def _round_pair(left: Any, right: Any) -> tuple[int, Any, Any]:
+    """Two float32 as a word of float16; the sum of their squares; that of their errors."""
+    left_bits, right_bits = to_half(left), to_half(right)
+    left_half, right_half = from_half(left_bits), from_half(right_bits)
+    left_error, right_error = left - left_half, right - right_half
+    return (
+        uint32(left_bits | (right_bits << 16)),
+        left_half * left_half + right_half * right_half,
+        left_error * left_error + right_error * right_error,
+    )
+
+
+@device
+def _rounding_error(squared_length: Any, squared_error: Any) -> Any:
+    """How far a vector moved in all: to float32 first, then to float16."""
+    return math.sqrt(squared_error) + math.sqrt(squared_length) * float32(2.0**-23)
+
+
+@specialized
+def pack_rows_kernel(dtype: str) -> Any:
+    """A block a span and a team a row. `row_info` gets |x|^2 / 2 and the rounding error."""
+    read = reader(dtype)
+
+    @device
+    def coordinate(
+        points: Array, frame: Frame, problem: int, row: int, feature: int, stretched: float,
+        scale: float,
+    ) -> Any:  # fmt: skip
+        inside = min(feature, points.shape[1] - 1)
+        value = framed(frame, problem, inside, read(points, row, inside) * stretched, scale)
+        return value if inside == feature else float32(0)
+
+    @cuda.jit
+    def pack_rows(points: Array, spans: Array, frame: Frame, words: Array, row_info: Array) -> None:
+        problem, first, last = entry(spans, cuda.blockIdx.x)
+        scale, mask = frame_scale(frame, problem), team_mask(TEAM)
+        member = cuda.threadIdx.x % TEAM
+        for row in range(first + cuda.threadIdx.x // TEAM, last, THREADS // TEAM):
+            stretched = per_row(frame.inverse_lengths, row)
+            squared_length, squared_error = float32(0), float32(0)
+            for word in range(member, words.shape[1], TEAM):
+                pair, square, error = _round_pair(
+                    coordinate(points, frame, problem, row, 2 * word, stretched, scale),
+                    coordinate(points, frame, problem, row, 2 * word + 1, stretched, scale),
+                )
+                words[uint64(row), uint64(word)] = pair
+                squared_length += square
+                squared_error += error
+            squared_length = team_sum(squared_length, TEAM, mask)
+            squared_error = team_sum(squared_error, TEAM, mask)
+            if member == 0:
+                row_info[uint64(row), 0] = squared_length * float32(0.5)
+                row_info[uint64(row), 1] = _rounding_error(squared_length, squared_error)
+
+    return pack_rows
+
+
+@device
+def _find_center(batch: Batch, panel_owners: Array, place: int, width: int) -> tuple[int, int]:
+    """The problem of a place in the panels, and the center there: -1 for padding."""
+    problem = panel_owners[uint32(place // width)]
+    first, n_clusters = stretch(batch.center_starts, problem)
+    label = place - batch.panel_starts[uint32(problem)] * width
+    return problem, (first + label if label < n_clusters else -1)
+
+
+@device
+def _raise_tally(tallies: Array, problem: int, column: int, value: Any) -> None:
+    cuda.atomic.max(tallies, (problem, column), float32_bits(float32(value)))
+
+
+@specialized
+def pack_centers_kernel(screen: Screen) -> Any:
+    """A warp for each place in the panels.
+
+    A panel is a row of *stages*, one for each `depth` features, and a stage is what a block copies
+    to shared memory at a time: minus the centers in float16 as 8 x 8 matrices, then |c|^2 / 2.
+    Centers and features are shuffled so that each thread of the screen gets neighbors of both.
+    """
+    width, depth, vector, stage_words = screen.width, screen.depth, screen.vector, screen.stage_words
+
+    @device
+    def word_in_stage(place: int, word: int) -> int:
+        column = (place & -16) | (place & 2) << 2 | (place & 12) >> 1 | (place & 1)
+        matrix = word // (4 * vector) * vector + word % vector
+        return (column // 8 * (depth // 8) + matrix) * 32 + column % 8 * 4 + word // vector % 4
+
+    @device
+    def coordinate(
+        centers: Array, frame: Frame, problem: int, center: int, feature: int, scale: float
+    ) -> tuple[Any, float]:
+        if center < 0 or feature >= centers.shape[1]:
+            return float32(0), 0.0
+        value = float64(centers[uint64(center), uint64(feature)])
+        limit = float32(1.5 * REACH)
+        return max(-limit, min(limit, -framed(frame, problem, feature, value, scale))), value
+
+    @cuda.jit
+    def pack_centers(
+        centers: Array, batch: Batch, panel_owners: Array, frame: Frame, n_chunks: int,
+        panels: Array, center_info: Array, tallies: Array,
+    ) -> None:  # fmt: skip
+        place = cuda.grid(1) >> 5
+        problem, center = _find_center(batch, panel_owners, place, width)
+        if not is_running(batch, problem):
+            return
+        scale = frame_scale(frame, problem)
+        first_word = place // width * n_chunks * stage_words
+        squared_length, squared_error, unframed = 0.0, float32(0), 0.0
+        for word in range(cuda.laneid, n_chunks * (depth // 2), 32):
+            left, raw_left = coordinate(centers, frame, problem, center, 2 * word, scale)
+            right, raw_right = coordinate(centers, frame, problem, center, 2 * word + 1, scale)
+            pair, square, error = _round_pair(left, right)
+            at = word // (depth // 2) * stage_words + word_in_stage(place % width, word % (depth // 2))
+            panels[uint64(first_word + at)] = pair
+            squared_length += square
+            squared_error += error
+            unframed += raw_left * raw_left + raw_right * raw_right
+        squared_length, unframed = warp_sum(squared_length), warp_sum(unframed)
+        error = _rounding_error(float32(squared_length), warp_sum(squared_error))
+        if cuda.laneid == 0:
+            screened = center >= 0 and squared_length <= REACH**2
+            bias = float32(squared_length / 2 if screened else LEFT_OUT)
+            panels[uint64(first_word + width * depth // 2 + place % width)] = float32_bits(bias)
+            if center >= 0:
+                center_info[center, 0] = math.sqrt(squared_length)
+                center_info[center, 1] = error
+                _raise_tally(tallies, problem, OFF_UNIT, abs(unframed - 1))
+            if screened:
+                _raise_tally(tallies, problem, LONGEST, math.sqrt(squared_length))
+                _raise_tally(tallies, problem, ROUGHEST, error)
+
+    return pack_centers
+
+
+@cuda.jit
+def transpose_centers(
+    centers: Array, batch: Batch, panel_owners: Array, frame: Frame, panels: Array, tallies: Array
+) -> None:
+    """For the direct kernel, a thread a place: `panels[panel, feature, place]` in float32."""
+    place = cuda.grid(1)
+    if place >= len(panels) * DIRECT_PANEL:
+        return
+    problem, center = _find_center(batch, panel_owners, place, DIRECT_PANEL)
+    if not is_running(batch, problem):
+        return
+    scale, unframed = frame_scale(frame, problem), 0.0
+    for feature in range(panels.shape[1]):
+        coordinate = float32(math.inf if center < 0 else 0)
+        if center >= 0 and feature < centers.shape[1]:
+            value = float64(centers[center, feature])
+            coordinate = framed(frame, problem, feature, value, scale)
+            unframed += value * value
+        panels[place // DIRECT_PANEL, feature, place % DIRECT_PANEL] = coordinate
+    if center >= 0:
+        _raise_tally(tallies, problem, OFF_UNIT, abs(unframed - 1))
+
+
+@device
+def oracle_slack(
+    frame: Frame, tallies: Array, problem: int, n_features: int, angular: int
+) -> Any:
+    """How much larger, in the frame, d^2 / 2 may be for the oracle's winner than for another.
+
+    The oracle's own squares can underflow, and for the angular metrics it compares dot products
+    with centers that have unit length only to rounding.
+    """
+    scale = frame_scale(frame, problem)
+    slack = n_features * 2.0**-1074
+    if angular:
+        slack = bits_float32(tallies[uint32(problem), OFF_UNIT]) + (n_features + 8) * 2.0**-50
+    return float32(product(slack, scale) * scale * 1.001 + 1e-30)

@@ -1,0 +1,185 @@
+"""The steps of FlashAssign on tensor cores that do not depend on the card.
+
+A row's *score* for a center is |x|^2 / 2 + |c|^2 / 2 - x.c of their float16 versions. It starts as
+the two norms and the tensor cores add the rest. Four neighboring lanes, a *quad*, share a row:
+each holds a quarter of its features (`fragments`) and a quarter of a panel's `scores`.
+
+The same steps make two passes. The first keeps each row's two best scores. The second
+(`collecting`) goes over the doubts alone, and lists every center that scores within a row's limit.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from numba import int32, uint32, uint64
+
+from flashkm_numba.bits import bits_float32, float32_bits
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.common import Batch, device, entry, is_running, stretch
+from flashkm_numba.gpu.kernels.doubts import (
+    N_RECHECKS,
+    Doubts,
+    find_recheck,
+    room_for_candidates,
+)
+from flashkm_numba.gpu.kernels.top_two import SLOTS, read_top_two, reset_top_two, track_top_two
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
+from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.gpu.ptx import load2, load4
+from flashkm_numba.interface import Array
+
+# A thread's notes on each of its rows, in a local array `notes[n_rows, NOTES]` of int32.
+ROW, NORM, LIMIT = 0, 1, 2
+NOTES = 3
+
+
+class Operands(NamedTuple):
+    words: Array  # uint32, flat: the rows as pairs of float16
+    row_info: Array
+    panels: Array  # uint32, flat; see `pack_centers_kernel`
+    n_chunks: int  # stages a panel
+    tiles: Array  # the schedule of the first pass
+    top_two: Array  # int32 [n_rows, 2]: the bits of each row's two best scores
+    labels: Array
+
+
+class Job(NamedTuple):
+    """A tile of rows against a range of panels. A finished problem gets an empty range."""
+
+    tile: int
+    first: int  # the first row, or the first place in the queue of doubts
+    n_rows: int
+    first_panel: int
+    end_panel: int
+    problem_panel: int  # the problem's first panel, from which its labels count
+
+
+@device
+def center_at(position: int) -> int:
+    """The label of the score at this position in this thread's stream of scores."""
+    return int32((position >> 2) * 16 + (cuda.laneid & 3) * 4 + (position & 3))
+
+
+@cache
+def scheduling(screen: Screen, collecting: bool) -> tuple[Any, Any]:
+    """`count_jobs` and `find_job`: a fixed grid of blocks takes these jobs in turn."""
+    tile_rows = screen.tile_rows
+
+    @device
+    def count_parts(doubts: Doubts) -> int:
+        """Few rechecks are each split over the centers, so that no block idles."""
+        return int32(max(1, uint32(cuda.gridDim.x) // uint32(max(doubts.counts[N_RECHECKS], 1))))
+
+    @device
+    def count_jobs(operands: Operands, doubts: Doubts) -> int:
+        if collecting:
+            return int32(doubts.counts[N_RECHECKS] * count_parts(doubts))
+        return int32(len(operands.tiles))
+
+    @device
+    def find_job(operands: Operands, doubts: Doubts, batch: Batch, index: int) -> Job:
+        if collecting:
+            n_parts = uint32(count_parts(doubts))
+            tile, part = int32(uint32(index) // n_parts), uint32(index) % n_parts
+            problem, first, n_rows = find_recheck(doubts, tile, tile_rows)
+            base, n_panels = stretch(batch.panel_starts, problem)
+            start = int32(base + uint32(n_panels * part) // n_parts)
+            end = int32(base + uint32(n_panels * (part + 1)) // n_parts)
+            return Job(tile, first, int32(n_rows), start, end, base)
+        problem, first, last = entry(operands.tiles, index)
+        base, n_panels = stretch(batch.panel_starts, problem)
+        end = int32(base + n_panels) if is_running(batch, problem) else base
+        return Job(int32(index), first, int32(last - first), base, end, base)
+
+    return count_jobs, find_job
+
+
+@cache
+def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
+    """`begin_rows`, `load_fragments`, `start_scores`, `absorb_scores` and `finish_rows`."""
+    n_rows, n_scores, n_words = screen.thread_rows, screen.n_scores, screen.n_words
+    depth, vector, tile_rows = screen.depth, screen.vector, screen.tile_rows
+    bias_word, load = screen.width * depth // 2, load4 if vector == 4 else load2
+
+    @device
+    def place_in_tile(r: int) -> int:
+        return int32((cuda.threadIdx.x >> 5) * (8 * n_rows) + 8 * r + (cuda.laneid >> 2))
+
+    @device
+    def begin_rows(
+        operands: Operands, doubts: Doubts, job: Job, notes: Array, tracker: Array
+    ) -> None:
+        """Look up this thread's rows. Past the tile's end it repeats the last, to no effect."""
+        for r in range(n_rows):
+            row = uint32(job.first + min(place_in_tile(r), job.n_rows - 1))
+            if collecting:
+                notes[r, LIMIT] = doubts.queue[row, 1]
+                row = uint32(doubts.queue[row, 0])
+            else:
+                reset_top_two(tracker, r)
+            notes[r, ROW] = row
+            notes[r, NORM] = float32_bits(operands.row_info[row, 0])
+
+    @device
+    def load_fragments(operands: Operands, notes: Array, chunk: int, fragments: Array) -> None:
+        for r in range(n_rows):
+            first = (uint32(notes[r, ROW]) * operands.n_chunks + chunk) * (depth // 2)
+            for i in range(n_words // vector):
+                words = load(operands.words, first + (4 * i + (cuda.laneid & 3)) * vector)
+                for j in range(vector):
+                    fragments[r, i * vector + j] = words[j]
+
+    @device
+    def start_scores(shared: Array, stage_word: int, notes: Array, scores: Array) -> None:
+        for i in range(n_scores // 4):
+            biases = load4(shared, int32(stage_word + bias_word + 4 * (cuda.laneid & 3)) + 16 * i)
+            for j in range(4):
+                for r in range(n_rows):
+                    scores[r, 4 * i + j] = bits_float32(biases[j]) + bits_float32(notes[r, NORM])
+
+    @device
+    def list_candidates(doubts: Doubts, job: Job, r: int, hits: int, position: int) -> None:
+        place = place_in_tile(r)
+        if hits == 0 or place >= job.n_rows:
+            return
+        room = room_for_candidates(doubts, tile_rows)
+        n_found = cuda.atomic.add(doubts.queue, (job.first + place, 2), int32(cuda.popc(hits)))
+        while hits and n_found < room:
+            at = uint64((job.tile * tile_rows + place) * room + n_found)
+            doubts.candidates[at] = center_at(position + cuda.ffs(hits) - 1)
+            hits, n_found = uint32(hits & (hits - 1)), int32(n_found + 1)
+
+    @device
+    def absorb_scores(
+        doubts: Doubts, job: Job, panel: int, notes: Array, scores: Array, tracker: Array
+    ) -> None:
+        panel = int32(panel - job.problem_panel)
+        for r in range(n_rows):
+            if collecting:
+                hits = uint64(0)
+                for j in range(n_scores):
+                    if float32_bits(scores[r, j]) <= notes[r, LIMIT]:
+                        hits |= uint64(1) << uint64(j)
+                if hits:
+                    for half in range((n_scores + 31) // 32):
+                        some = uint32(hits >> uint64(32 * half))
+                        list_candidates(doubts, job, r, some, panel * n_scores + 32 * half)
+            else:
+                for pair in range(n_scores // (2 * SLOTS)):
+                    group = panel * (n_scores // SLOTS) + 2 * pair
+                    track_top_two(tracker, r, scores, 2 * SLOTS * pair, group)
+
+    @device
+    def finish_rows(operands: Operands, job: Job, notes: Array, tracker: Array) -> None:
+        if collecting:
+            return
+        for r in range(n_rows):
+            best, runner_up, position = read_top_two(tracker, r)
+            best, runner_up, label = team_top_two(best, runner_up, center_at(position), 4, ALL_LANES)
+            if cuda.laneid & 3 == 0 and place_in_tile(r) < job.n_rows:
+                row = uint32(job.first + place_in_tile(r))
+                operands.labels[row] = label
+                operands.top_two[row, 0] = best
+                operands.top_two[row, 1] = runner_up
+
+    return begin_rows, load_fragments, start_scores, absorb_scores, finish_rows

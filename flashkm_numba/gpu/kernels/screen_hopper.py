@@ -1,0 +1,130 @@
+"""FlashAssign for Hopper: the copy engine feeds a ring of stages, and warpgroups multiply.
+
+One block stays on each multiprocessor. Its last warpgroup is the *producer*: a single thread of
+it asks for the stages of centers in the order that they will be needed. The others are
+*consumers*, each with 64 rows. While one sifts its scores, the tensor cores work for another.
+
+Each place in the ring has two barriers: `full` flips when its bytes have landed, and `empty` when
+every consumer warp is done with them. A *turn* is a place and the phase to wait for there.
+"""
+
+from typing import Any
+
+from numba import float32, int32, uint32
+
+from flashkm_numba.gpu import ptx
+from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.common import Batch, device, specialized
+from flashkm_numba.gpu.kernels.doubts import Doubts
+from flashkm_numba.gpu.kernels.screen import NOTES, Job, Operands, scheduling, steps
+from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
+from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.interface import Array
+
+_PRODUCER_REGISTERS = 32
+_MOST_PREFETCHED = 1 << 18  # bytes of rows; more would push other blocks' rows out of L2
+
+
+@specialized
+def hopper_kernel(screen: Screen, collecting: bool) -> Any:
+    count_jobs, find_job = scheduling(screen, collecting)
+    begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(screen, collecting)
+    start_multiply, wait_for_multiply = ptx.warpgroup_multiply(screen.width, screen.depth)
+    n_scores, n_words, depth = screen.n_scores, screen.n_words, screen.depth
+    n_stages, stage_words, resident = screen.n_stages, screen.stage_words, screen.resident
+    n_warps, stage_bytes = screen.n_warps, 4 * screen.stage_words
+    pool = 65536 // screen.threads // 8 * 8 * (screen.threads // 128) - _PRODUCER_REGISTERS
+    give_registers = ptx.set_registers(_PRODUCER_REGISTERS, more=False)
+    take_registers = ptx.set_registers(pool // (n_warps // 4) // 8 * 8, more=True)
+
+    @device
+    def full(ring: int, place: int) -> int:
+        return uint32(ring + n_stages * stage_bytes + 16 * place)
+
+    @device
+    def empty(ring: int, place: int) -> int:
+        return uint32(full(ring, place) + 8)
+
+    @device
+    def next_turn(place: int, phase: int) -> tuple[int, int]:
+        wraps = place == n_stages - 1
+        return int32(0 if wraps else place + 1), int32(phase ^ 1 if wraps else phase)
+
+    @device
+    def prefetch_rows(operands: Operands, job: Job) -> None:
+        row_words = operands.n_chunks * (depth // 2)
+        n_bytes = min(4 * job.n_rows * row_words, _MOST_PREFETCHED)
+        ptx.bulk_prefetch(ptx.global_address(operands.words, job.first * row_words), n_bytes)
+
+    @device
+    def produce(operands: Operands, doubts: Doubts, batch: Batch, ring: int) -> None:
+        place, phase = int32(0), int32(1)  # a fresh barrier lets a wait for phase 1 pass
+        for index in range(cuda.blockIdx.x, count_jobs(operands, doubts), cuda.gridDim.x):
+            job = find_job(operands, doubts, batch, index)
+            if not collecting and job.first_panel < job.end_panel:
+                prefetch_rows(operands, job)
+            n_chunks = operands.n_chunks
+            for stage in range(job.first_panel * n_chunks, job.end_panel * n_chunks):
+                ptx.barrier_wait(empty(ring, place), phase)
+                ptx.barrier_expect(full(ring, place), stage_bytes)
+                source = ptx.global_address(operands.panels, stage * stage_words)
+                ptx.bulk_copy(ring + place * stage_bytes, source, stage_bytes, full(ring, place))
+                place, phase = next_turn(place, phase)
+
+    @device
+    def release_stage(ring: int, place: int) -> None:
+        if cuda.laneid == 0:
+            ptx.barrier_arrive(empty(ring, place))
+
+    @device
+    def consume(operands: Operands, doubts: Doubts, batch: Batch, shared: Array, ring: int) -> None:
+        notes = cuda.local.array((2, NOTES), int32)
+        fragments = cuda.local.array((2, n_words), uint32)
+        upcoming = cuda.local.array((2, n_words), uint32)
+        scores = cuda.local.array((2, n_scores), float32)
+        tracker = cuda.local.array((2, TRACKER_SIZE), int32)
+        n_chunks = int32(1 if resident else operands.n_chunks)
+        place, phase = int32(0), int32(0)
+        for index in range(cuda.blockIdx.x, count_jobs(operands, doubts), cuda.gridDim.x):
+            job = find_job(operands, doubts, batch, index)
+            if job.first_panel == job.end_panel:
+                continue
+            begin_rows(operands, doubts, job, notes, tracker)
+            load_fragments(operands, notes, 0, upcoming)
+            for panel in range(job.first_panel, job.end_panel):
+                ptx.barrier_wait(full(ring, place), phase)
+                start_scores(shared, place * stage_words, notes, scores)
+                for chunk in range(n_chunks):
+                    if chunk > 0:
+                        ptx.barrier_wait(full(ring, place), phase)
+                    for word in range(n_words):
+                        fragments[0, word], fragments[1, word] = upcoming[0, word], upcoming[1, word]
+                    start_multiply(scores, fragments, uint32(ring + place * stage_bytes))
+                    if not resident:
+                        following = chunk + 1 if chunk + 1 < n_chunks else 0
+                        load_fragments(operands, notes, following, upcoming)
+                    wait_for_multiply(scores)
+                    release_stage(ring, place)
+                    place, phase = next_turn(place, phase)
+                absorb_scores(doubts, job, panel, notes, scores, tracker)
+            finish_rows(operands, job, notes, tracker)
+
+    @cuda.jit(launch_bounds=(screen.threads, 1))
+    def flash_assign_hopper(operands: Operands, doubts: Doubts, batch: Batch) -> None:
+        shared = cuda.shared.array(0, uint32)
+        ring = ptx.shared_address(shared, 0)
+        if cuda.threadIdx.x == 0:
+            for place in range(n_stages):
+                ptx.barrier_init(full(ring, place), 1)
+                ptx.barrier_init(empty(ring, place), n_warps)
+            ptx.copy_engine_fence()
+        cuda.syncthreads()
+        if cuda.threadIdx.x >= 32 * n_warps:
+            give_registers()
+            if cuda.threadIdx.x == 32 * n_warps:
+                produce(operands, doubts, batch, ring)
+        else:
+            take_registers()
+            consume(operands, doubts, batch, shared, ring)
+
+    return flash_assign_hopper

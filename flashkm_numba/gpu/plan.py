@@ -1,0 +1,169 @@
+"""From a shape and a device's limits to kernels and tile sizes. Nothing here runs or times.
+
+The assign kernel's constants depend on the number of features alone, so changing N or K never
+compiles it again.
+"""
+
+from typing import NamedTuple
+
+DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
+BUCKET_CAPACITY = (1024, 4608)  # the sizes of private tables, in sums; the larger fills 36 KB
+
+_MOST_DIRECT_FEATURES = 4
+_MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
+_MOST_SCANNED_ROWS = 16
+
+
+class Device(NamedTuple):
+    capability: tuple[int, int]
+    n_multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+    small: bool = False  # the emulator: as few threads as will show the same behavior
+
+
+class Direct(NamedTuple):
+    """The constants of the direct-difference kernel."""
+
+    depth: int  # features in registers at a time
+    resident: bool  # whether those are all of them
+    thread_rows: int = 4
+    threads: int = 128
+    blocks_per_multiprocessor: int = 3
+
+    @property
+    def tile_rows(self) -> int:
+        return self.thread_rows * self.threads
+
+
+class Screen(NamedTuple):
+    """The constants of a tensor-core kernel."""
+
+    kind: str  # "wgmma", "mma_k16" or "mma_k8"
+    depth: int  # features in registers at a time, a multiple of 16
+    resident: bool  # whether those are all of them
+    width: int  # centers a panel
+    n_warps: int  # that multiply
+    thread_rows: int = 2
+    n_stages: int = 1
+    blocks_per_multiprocessor: int = 1
+
+    @property
+    def tile_rows(self) -> int:
+        return 8 * self.thread_rows * self.n_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.n_warps + 128 * (self.kind == "wgmma")
+
+    @property
+    def n_scores(self) -> int:
+        """Of one row, in one thread."""
+        return self.width // 4
+
+    @property
+    def n_words(self) -> int:
+        """Pairs of features of one row, in one thread."""
+        return self.depth // 8
+
+    @property
+    def vector(self) -> int:
+        """Words a load."""
+        return 2 if self.depth % 32 else 4
+
+    @property
+    def stage_words(self) -> int:
+        return self.width * (self.depth // 2 + 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.n_stages * (4 * self.stage_words + 16)
+
+    def drift(self, n_features: int) -> float:
+        """The tensor cores' worst error as a share of the largest partial sum.
+
+        Hopper aligns 16 products at a time with two spare bits. For other cards each addend is
+        allowed to lose a whole unit in the last place.
+        """
+        return ((8 if self.kind == "wgmma" else 24) * -(-n_features // 16) + 8) * 2.0**-23
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def hopper_screen(n_features: int, device: Device) -> Screen:
+    """Rows stay in registers up to 256 features; three consumers fit up to 160."""
+    depth = 16 * ceil_div(n_features, 16)
+    if depth <= 256:
+        screen = Screen("wgmma", depth, True, width=128, n_warps=12 if depth <= 160 else 8)
+    else:
+        screen = Screen("wgmma", 64, False, width=256, n_warps=8)
+    return screen._replace(n_stages=min(6, device.shared_bytes // screen.shared_bytes))
+
+
+def mma_screen(n_features: int, device: Device) -> Screen:
+    """Each warp takes 32 rows, since with 16 it would wait on shared memory."""
+    kind = "mma_k16" if device.capability >= (8, 0) else "mma_k8"
+    depth = 16 * ceil_div(n_features, 16)
+    resident = depth <= 128
+    if device.small:
+        return Screen(kind, depth if resident else 64, resident, width=64, n_warps=1)
+    return Screen(kind, depth if resident else 64, resident, 64, 4, 4, blocks_per_multiprocessor=2)
+
+
+def choose_assign(n_rows: int, n_features: int, device: Device) -> Screen | Direct | None:
+    """The kernel that labels most rows. None: every row goes straight to the exact scan."""
+    if n_rows <= (2 if device.small else _MOST_SCANNED_ROWS):
+        return None
+    if n_features > _MOST_SCREENED_FEATURES:
+        return None
+    if n_features <= _MOST_DIRECT_FEATURES or device.capability < (7, 5):
+        resident = n_features <= _MOST_DIRECT_FEATURES
+        depth = n_features if resident else _MOST_DIRECT_FEATURES
+        return Direct(depth, resident, threads=32 if device.small else 128)
+    if device.capability == (9, 0):
+        return hopper_screen(n_features, device)
+    return mma_screen(n_features, device)
+
+
+def choose_buckets(n_rows: int, most_clusters: int, n_features: int, n_limbs: int) -> int | None:
+    """The capacity of a block's private table, or None for the sort-inverse update.
+
+    A table that fits in shared memory means few sums and so heavy contention for them. It costs
+    an atomic a value, though, so long rows in bulk are still cheaper to sort.
+    """
+    n_sums = most_clusters * n_limbs * (n_features + 1)
+    if n_features > 32 and n_rows * n_features > 1 << 22:
+        return None
+    return next((capacity for capacity in BUCKET_CAPACITY if n_sums <= capacity), None)
+
+
+def choose_replicas(n_centers: int, device: Device) -> int:
+    """Buckets a cluster in the counting sort: enough to spread its atomics over the L2 cache."""
+    return min(2 if device.small else 32, power_of_two(4096 // n_centers))
+
+
+def span_rows(n_rows: int, n_features: int, device: Device) -> int:
+    """Rows a block for the kernels that just stream over them: eight blocks a multiprocessor."""
+    granule = 256 if n_features <= 256 else 32
+    return granule * ceil_div(n_rows, granule * (1 if device.small else 8) * device.n_multiprocessors)
+
+
+def scan_threads(most_clusters: int, n_features: int, device: Device) -> int:
+    """Threads for one hard row."""
+    wanted = most_clusters * (8 if n_features > 8 else 1)
+    return max(32, min(64 if device.small else 1024, power_of_two(wanted) // 2))
+
+
+def candidate_capacity(n_places: int) -> int:
+    """Words for the lists of candidates: 4 a row at least, and 32 while that is under 128 MB."""
+    return max(4 * n_places, min(32 * n_places, 1 << 25))
+
+
+def filling_blocks(device: Device) -> int:
+    """A grid that keeps the card busy, for kernels that learn their workload on the device."""
+    return 1 if device.small else 4 * device.n_multiprocessors

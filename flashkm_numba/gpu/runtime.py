@@ -1,0 +1,64 @@
+"""What the host code needs from a device. `launch` has the real one; the course has an emulator."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba.gpu.plan import Device
+from flashkm_numba.interface import Array
+
+Launch = Callable[[], None]
+
+
+class Runtime(Protocol):
+    """Arrays and launches, all ordered on one stream."""
+
+    xp: Any  # the array module
+    device: Device
+
+    def bind(self, kernel: Any, blocks: int, threads: int, *args: Any, shared: int = 0) -> Launch:
+        """A launch that is ready to be made any number of times."""
+
+    def filler(self, array: Array, byte: int) -> Launch:
+        """A launch that sets every byte of a contiguous array."""
+
+    def upload(self, array: Array, dtype: Any = None) -> Array:
+        """A C-ordered copy on the device, of an array here or there."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Copy between two C-ordered arrays of one dtype on the device."""
+
+    def download(self, array: Array) -> NDArray[Any]:
+        """The array on the host."""
+
+    def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> Array:
+        """`make(*args)` on the device, for reading only. The arguments are ints or int64 arrays."""
+
+    def replayable(self, step: Launch) -> Launch:
+        """A quicker way to repeat the launches that `step` makes."""
+
+
+def as_stored(points: Array) -> Array:
+    """The rows as kernels take them: types that Numba lacks are viewed as integers."""
+    if points.dtype.kind in "fV" and points.dtype.itemsize == 2:
+        return points.view(np.uint16)
+    return points.view(np.uint8) if points.dtype.kind == "b" else points
+
+
+def as_int32(values: NDArray[Any]) -> NDArray[np.int32]:
+    return values.astype(np.int32)
+
+
+def same(values: NDArray[Any]) -> NDArray[Any]:
+    return values
+
+
+def ones(count: int) -> NDArray[np.float64]:
+    return np.ones(count)
+
+
+def run_all(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()

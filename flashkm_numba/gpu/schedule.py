@@ -1,0 +1,32 @@
+"""Cut a batch's rows into pieces for blocks. The host works this out once; kernels look it up."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def owners(starts: NDArray[np.int64]) -> NDArray[np.int32]:
+    """For each item between these starts, its problem."""
+    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+
+
+def piece_starts(starts: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    """Each problem's first piece, when its items are taken `size` at a time."""
+    return np.concatenate([[0], np.cumsum(-(-np.diff(starts) // size))])
+
+
+def pieces(
+    row_starts: NDArray[np.int64], size: int, center_starts: NDArray[np.int64] | None = None
+) -> NDArray[np.int32]:
+    """[n_pieces, 3]: problem, first row, and the row after the last.
+
+    Given the centers, the costliest pieces come first, so that the cheap ones level out the end.
+    """
+    starts = piece_starts(row_starts, size)
+    problems = owners(starts)
+    firsts = row_starts[problems] + size * (np.arange(len(problems)) - starts[problems])
+    table = np.empty((len(problems), 3), np.int32)
+    table[:, 0], table[:, 1] = problems, firsts
+    table[:, 2] = np.minimum(firsts + size, row_starts[1:][problems])
+    if center_starts is None or len(center_starts) == 2:
+        return table
+    return table[np.argsort(-np.diff(center_starts)[problems], kind="stable")]
