@@ -8,6 +8,7 @@ import numpy as np
 from numba import typeof
 
 from flashkm_numba.gpu.compat import HAS_COMPILER, compile_ptx
+from lessons.lab.device import RealGpu
 from lessons.lab.emulator import Report
 from lessons.lab.gpu import DeviceArray, EmulatedGpu, Gpu, Launch
 from lessons.lab.spec import Skipped
@@ -73,3 +74,9 @@ def run(stage: Callable[..., Any], problem: Problem, gpu: Gpu) -> Run:
 def measure(stage: Callable[..., Any], task: Task, case: Case, seed: int | None = None) -> Run:
     """Run a stage on the counting emulator. A `seed` shuffles the order of its threads."""
     return run(stage, task.pose(case), EmulatedGpu(count=True, seed=seed))
+
+
+def gpu_ms(stage: Callable[..., Any], task: Task, case: Case, gpu: RealGpu) -> float:
+    """Check a stage's answer on a GPU, then time the launches that every iteration makes."""
+    launches = run(stage, task.pose(case), gpu).launches
+    return gpu.time_launches([launch for launch in launches if not launch.once_per_fit])[0]

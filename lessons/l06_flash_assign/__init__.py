@@ -1,0 +1,1 @@
+"""Lesson 6: fusing the argmin into the distances."""

@@ -1,0 +1,1 @@
+"""Lesson 8: shared-memory tiles and barriers."""
