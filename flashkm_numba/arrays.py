@@ -31,6 +31,8 @@ def _is_a(array: Any, module: str, name: str) -> bool:
 
 def kind_of(array: Any) -> Kind:
     """Anything that is neither a tensor nor a CuPy array counts as NumPy's."""
+    if type(array) is np.ndarray:
+        return HOST
     if _is_a(array, "torch", "Tensor"):
         return Kind("torch", array.device, array.device.index if array.is_cuda else None)
     if _is_a(array, "cupy", "ndarray"):

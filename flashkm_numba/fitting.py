@@ -1,7 +1,6 @@
 """From checked arguments to a finished fit: open the rows, seed, iterate, and restart."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from sklearn.utils import check_random_state
 from flashkm_numba import arrays, lloyd, rules, seeding, sources, validate
 from flashkm_numba.grid import center_dtype, choose_grid
 from flashkm_numba.interface import Array, Backend, Indices, Source
-from flashkm_numba.progress import progress_bar
+from flashkm_numba.progress import watching
 from flashkm_numba.validate import Rows
 
 _USUAL_ITERATIONS = 30  # a guess, for choosing the device
@@ -61,7 +60,7 @@ class _Fitter:
         self.grid = choose_grid(source, settings.metric)
         self.thresholds = lloyd.stop_thresholds(source, self.grid, settings.metric, settings.tol)
 
-    def run(self, centers: Array, title: str = "k-means") -> lloyd.Fit:
+    def run(self, centers: Array, title: str = "k-means", keep_history: bool = True) -> lloyd.Fit:
         source, settings = self.source, self.settings
         model = lloyd.new_model(
             source.backend,
@@ -72,9 +71,8 @@ class _Fitter:
             settings.max_iter,
             self.thresholds,
         )
-        bar = progress_bar(source, title, model.max_iter) if settings.verbose else nullcontext()
-        with bar as watch:
-            fit = lloyd.run(source, model, watch)
+        with watching(source, title if settings.verbose else None, model.max_iter) as watch:
+            fit = lloyd.run(source, model, watch, keep_history)
         fit.inertia = self.rows.in_callers_weights(fit.inertia)
         return fit
 
@@ -111,13 +109,14 @@ def _starting_points(rows: Rows, source: Source, settings: Settings) -> Iterator
 
 def fit_batch(rows: Rows, backend: Backend, settings: Settings) -> lloyd.Fit:
     """One run of every problem."""
-    with sources.open_source(rows, backend, settings.memory_limit) as source:
-        return _Fitter(rows, source, settings).run(next(_starting_points(rows, source, settings)))
+    with sources.open_source(rows, backend, settings.starts, settings.memory_limit) as source:
+        fitter = _Fitter(rows, source, settings)
+        return fitter.run(next(_starting_points(rows, source, settings)), keep_history=False)
 
 
 def fit_best(rows: Rows, backend: Backend, settings: Settings) -> Run:
     """The best of `settings.n_runs` runs on one problem, by scikit-learn's rule."""
-    with sources.open_source(rows, backend, settings.memory_limit) as source:
+    with sources.open_source(rows, backend, settings.starts, settings.memory_limit) as source:
         fitter = _Fitter(rows, source, settings)
         runs = _together(fitter) if _worth_tiling(rows, backend, settings) else _in_turn(fitter)
         best = next(runs)
@@ -155,7 +154,7 @@ def _together(single: _Fitter) -> Iterator[Run]:
         weights=None if rows.weights is None else np.tile(rows.weights, settings.n_runs),
     )
     batch = replace(settings, starts=steps * settings.starts[1], n_runs=1)
-    with sources.open_source(copies, backend, None) as source:
+    with sources.open_source(copies, backend, batch.starts, None) as source:
         if settings.init == "k-means++":  # its batch draws in the order of its runs
             centers = next(_starting_points(copies, source, batch))
         else:

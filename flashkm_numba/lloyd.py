@@ -94,6 +94,7 @@ def run(
     source: Source,
     model: Model,
     watch: Callable[[Model, Indices], None] | None = None,
+    keep_history: bool = True,
 ) -> Fit:
     """Iterate until every problem has stopped, then label the rows by the final centers.
 
@@ -120,7 +121,8 @@ def run(
         # Iterations queued behind a starved one are wasted, and starvation comes in runs.
         burst = 1 if starved.size else min(2 * burst, source.burst)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
-        _extend_history(history, backend, model, n_iter)
+        if keep_history:
+            _extend_history(history, backend, model, n_iter)
         if watch:
             watch(model, n_iter)
         running = state == rules.RUNNING

@@ -4,6 +4,7 @@ Nothing here reads the values of an array of points, which may be a file larger 
 checks those through a source.
 """
 
+import functools
 import re
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -60,12 +61,22 @@ class Rows(NamedTuple):
 
 def parameters(caller: str, **values: Any) -> None:
     """Check parameters by name, raising what scikit-learn would."""
-    validate_parameter_constraints(CONSTRAINTS, values, caller)
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", values.get("device", "auto")):
+    for name, value in values.items():
+        plain = value is None or isinstance(value, str | int | float)
+        (_remembered_parameter if plain else _parameter)(caller, name, value)
+
+
+def _parameter(caller: str, name: str, value: Any) -> None:
+    validate_parameter_constraints(CONSTRAINTS, {name: value}, caller)
+    if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value):
         raise InvalidParameterError(
             f"The 'device' parameter of {caller} must be 'auto', 'cpu', 'cuda' or 'cuda:N'. "
-            f"Got {values['device']!r} instead."
+            f"Got {value!r} instead."
         )
+
+
+# The checks would take a good part of a small call.
+_remembered_parameter = functools.lru_cache(typed=True)(_parameter)
 
 
 def starts_of(counts: Any) -> Indices:
