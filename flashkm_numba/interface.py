@@ -124,6 +124,13 @@ class Backend(Protocol):
     """A device that can hold rows and models."""
 
     name: str  # "cpu" or "cuda"
+    most_rows: int  # in one block
+
+    def free_bytes(self) -> int:
+        """How much more of the device's memory a job may take."""
+
+    def block_bytes(self, n_points: int, n_centers: int, n_features: int) -> int:
+        """The most working memory of a dense block, besides its rows and the model."""
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """A new array on the device."""

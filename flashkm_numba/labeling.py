@@ -59,7 +59,9 @@ class Codebook:
     def _label(self, meeting: _Meeting) -> Iterator[tuple[Source, Model]]:
         starts = np.array([0, len(meeting.centers)])
         model = lloyd.new_model(meeting.backend, meeting.centers, starts, self.metric)
-        with sources.open_source(meeting.rows, meeting.backend, self.memory_limit) as source:
+        with sources.open_source(
+            meeting.rows, meeting.backend, starts, self.memory_limit
+        ) as source:
             checked_survey(source, fitting=False)
             source.label(model)
             yield source, model
@@ -72,9 +74,7 @@ class Codebook:
     def labels_and_distances(self, X: Any) -> tuple[Any, Any]:
         """Each point's nearest center, and its float64 distance as the inertia counts it."""
         with self._meet(X) as meeting, self._label(meeting) as (source, model):
-            distances = meeting.backend.zeros((int(source.starts[-1]),), np.float64)
-            source.measure(model, distances)
-            return meeting.wrap(source.labels), meeting.wrap(distances)
+            return meeting.wrap(source.labels), meeting.wrap(sources.distances(source, model))
 
     def inertia(self, X: Any, sample_weight: Any) -> float:
         """The weighted sum of those distances."""

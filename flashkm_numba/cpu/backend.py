@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from flashkm_numba import rules
@@ -14,6 +15,7 @@ from flashkm_numba.cpu.packing import TILE
 from flashkm_numba.cpu.rows import STRIP
 from flashkm_numba.cpu.sparse import SparseBlock
 from flashkm_numba.cpu.threads import cut, share, thread_count
+from flashkm_numba.exact import MAX_ROWS
 from flashkm_numba.interface import Indices, Model
 
 _CENTERS_PER_PIECE = 4
@@ -23,6 +25,15 @@ class CpuBackend:
     """Rows and models in NumPy arrays, and Numba kernels on a pool of threads."""
 
     name = "cpu"
+    most_rows = MAX_ROWS
+
+    def free_bytes(self) -> int:
+        """Half of what is available; the rest is for the outputs and the page cache."""
+        return int(psutil.virtual_memory().available) // 2
+
+    def block_bytes(self, n_points: int, n_centers: int, n_features: int) -> int:
+        per_row = self.bytes_per_row(n_features, None)
+        return n_points * per_row + self.fixed_bytes(n_centers, n_features, 0)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         return np.zeros(shape, dtype)

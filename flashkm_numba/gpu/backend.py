@@ -10,6 +10,7 @@ from flashkm_numba import rules
 from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.block import GpuBlock
 from flashkm_numba.gpu.kernels.transform import TILE, transform_kernel
+from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Runtime, as_stored, run_all
 from flashkm_numba.gpu.update import move_launches
 from flashkm_numba.interface import Array, Indices, Model, Source
@@ -19,6 +20,7 @@ class GpuBackend:
     """See `interface.Backend` for the methods."""
 
     name = "cuda"
+    most_rows = MAX_ROWS
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -42,6 +44,16 @@ class GpuBackend:
             f"{cause} Free some, pass X as a host array so that it is streamed, or use "
             "device='cpu'."
         )
+
+    def free_bytes(self) -> int:
+        """A tenth is held back, for the driver and for gaps between allocations."""
+        return self.runtime.free_bytes() * 9 // 10
+
+    def block_bytes(self, n_points: int, n_centers: int, n_features: int) -> int:
+        rounded = 2 * (n_features + -n_features % (16 if n_features <= 128 else 64))
+        # Lists of doubts and moves take 70 bytes a row; lengths and relocation can take 90 more.
+        for_rows = n_points * (rounded + 160) + 4 * plan.candidate_capacity(n_points + 512)
+        return for_rows + (n_centers + 256) * (2 * rounded + 64) + 2**18
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.runtime.xp.zeros(shape, dtype)

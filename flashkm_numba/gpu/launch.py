@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from flashkm_numba.gpu.compiled import describe, machine_code
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.runtime import Launch
-from flashkm_numba.gpu.staging import copy_to_device
+from flashkm_numba.gpu.staging import StagedLane, copy_to_device
 from flashkm_numba.interface import Array
 
 _DYNAMIC_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -120,6 +120,14 @@ class CudaRuntime:
 
     def download(self, array: Array) -> NDArray[Any]:
         return np.asarray(cupy.asnumpy(array, self.stream))
+
+    def lane(self) -> StagedLane:
+        return StagedLane(self.stream)
+
+    def free_bytes(self) -> int:
+        pool = cupy.get_default_memory_pool()
+        free = int(cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes())
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
 
     def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> Array:
         key = [

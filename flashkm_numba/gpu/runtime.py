@@ -1,7 +1,7 @@
 """What the host code needs from a device. `launch` has the real one; the course has an emulator."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,24 @@ from flashkm_numba.gpu.plan import Device
 from flashkm_numba.interface import Array
 
 Launch = Callable[[], None]
+
+
+class Copy(NamedTuple):
+    """Between a C-ordered array on the device and one of any dtype and strides on the host."""
+
+    device: Array
+    host: NDArray[Any]
+    upward: bool = True  # to the device
+
+
+class Lane(Protocol):
+    """Copies that run beside the launches."""
+
+    def start(self, copies: list[Copy]) -> None:
+        """Return at once. The copies wait for the launches made so far, and for no later ones."""
+
+    def wait(self) -> None:
+        """Return when every copy is complete."""
 
 
 class Runtime(Protocol):
@@ -32,6 +50,12 @@ class Runtime(Protocol):
 
     def download(self, array: Array) -> NDArray[Any]:
         """The array on the host."""
+
+    def lane(self) -> Lane:
+        """A new lane."""
+
+    def free_bytes(self) -> int:
+        """How much more can be allocated."""
 
     def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> Array:
         """`make(*args)` on the device, for reading only. The arguments are ints or int64 arrays."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from flashkm_numba.gpu.backend import GpuBackend
 from flashkm_numba.gpu.plan import Device
-from flashkm_numba.gpu.runtime import Launch
+from flashkm_numba.gpu.runtime import Copy, Launch
 from lessons.lab.emulator import launch
 
 _GARBAGE = 0x5A
@@ -25,6 +25,24 @@ class _Arrays:
         array = np.empty(shape, dtype)
         array.view(np.uint8)[...] = _GARBAGE
         return array
+
+
+class _Lane:
+    """Each copy spoils its target as early as a real one could, and ends as late."""
+
+    def __init__(self) -> None:
+        self._moves: list[tuple[NDArray[Any], NDArray[Any]]] = []
+
+    def start(self, copies: list[Copy]) -> None:
+        for device, host, upward in copies:
+            target, source = (device, host) if upward else (host, device)
+            target.view(np.uint8)[...] = _GARBAGE
+            self._moves.append((target, source))
+
+    def wait(self) -> None:
+        for target, source in self._moves:
+            target[...] = source
+        self._moves = []
 
 
 class EmulatedRuntime:
@@ -52,6 +70,12 @@ class EmulatedRuntime:
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.copy()
+
+    def lane(self) -> _Lane:
+        return _Lane()
+
+    def free_bytes(self) -> int:
+        return 1 << 30
 
     def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> NDArray[Any]:
         return make(*args)

@@ -1,0 +1,75 @@
+"""How many rows to take at a time. The answer decides speed and memory, never a result."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import issparse
+
+from flashkm_numba.interface import Backend
+from flashkm_numba.sources.feeds import is_copied
+from flashkm_numba.validate import Rows
+
+_ALWAYS_FREE = 2**26  # a job this small is over before the system has said what is free
+_USUAL_LIMBS = 4  # the real number is known only once the rows have been surveyed
+_FEWEST_ROWS = 256
+_LABEL_BYTES = 4
+
+# Nothing overlaps the first chunk's copy or the last one's compute, so chunks should be many. Each
+# also costs about a millisecond of Python, so they should not be small.
+_CHUNKS_A_PASS = 32
+_CHUNK_BYTES = 2**27, 2**30
+
+
+class Plan(NamedTuple):
+    """How to stream."""
+
+    chunk_rows: int
+    n_resident: int  # chunks whose rows stay on the GPU between passes
+    labels_travel: bool  # with their chunks, for lack of room on the GPU
+    spare_bytes: int  # what is left between passes
+
+
+def plan_chunks(
+    rows: Rows, backend: Backend, n_centers: int, memory_limit: int | None
+) -> Plan | None:
+    """A plan that keeps within the limit, or None if all rows can be one block."""
+    if issparse(rows.points):
+        return None
+    n_points, n_features = rows.points.shape
+    on_host, row_bytes = isinstance(rows.points, np.ndarray), n_features * rows.points.itemsize
+    uploads = on_host and backend.name != "cpu"
+    copied_bytes = row_bytes * is_copied(rows.points, backend) + 8 * (rows.weights is not None)
+    model_bytes = n_centers * (8 * (_USUAL_LIMBS * (n_features + 1) + n_features) + 64)
+
+    def needed(n_rows: int, n_copies: int = 1 + uploads) -> int:
+        block_bytes = backend.block_bytes(n_rows, n_centers, n_features)
+        return model_bytes + block_bytes + n_copies * n_rows * (copied_bytes + _LABEL_BYTES)
+
+    whole = needed(n_points, 1) if n_points <= backend.most_rows else np.inf
+    if memory_limit is None and whole <= (_ALWAYS_FREE if on_host else 2**63):
+        return None
+    limit = backend.free_bytes() if memory_limit is None else int(min(memory_limit, 2**62))
+    if whole <= limit:
+        return None
+    fewest = min(n_points, _FEWEST_ROWS)
+    if needed(fewest) > limit:
+        need = f"{n_centers} centers of {n_features} features need {needed(fewest):,} bytes"
+        if memory_limit is None:
+            raise MemoryError(f"{need} on the {backend.name} device, and {limit:,} are free.")
+        raise ValueError(f"memory_limit={memory_limit:,} is too small: {need}.")
+
+    chunk_bytes = int(np.clip(n_points * row_bytes // _CHUNKS_A_PASS, *_CHUNK_BYTES))
+    wanted = min(max(chunk_bytes // row_bytes, fewest), n_points, backend.most_rows)
+    chunk_rows = bisect_right(range(1, wanted + 1), limit, key=needed)
+    chunk_rows -= chunk_rows % fewest
+    if not uploads:
+        return Plan(chunk_rows, 0, False, limit - model_bytes)
+
+    room = limit - needed(chunk_rows)
+    label_bytes = 2 * _LABEL_BYTES * n_points  # a restart's, and those of the best run so far
+    labels_travel = label_bytes > room
+    room -= 0 if labels_travel else label_bytes
+    n_resident = min(room // (chunk_rows * copied_bytes), -(-n_points // chunk_rows))
+    room -= n_resident * chunk_rows * copied_bytes
+    return Plan(chunk_rows, n_resident, labels_travel, room + needed(chunk_rows) - model_bytes)

@@ -1,0 +1,181 @@
+"""Rows that are too many for one block, as a `Source` for the Lloyd loop.
+
+Each pass makes a block of one chunk after another, gives it that chunk's labels, and lets it go.
+Sums are exact, so all chunks add into the same model, and the cuts leave no trace.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import exact
+from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
+from flashkm_numba.sources.budget import Plan
+from flashkm_numba.sources.feeds import Feed, InPlace, check_file, device_dtype, on_device
+from flashkm_numba.sources.merging import (
+    EMPTY_SURVEY,
+    ChunkedSource,
+    chunk_sizes,
+    merge_strays,
+    merge_surveys,
+)
+from flashkm_numba.validate import Rows
+
+
+class Chunk(NamedTuple):
+    """A range of rows, which is a batch of its own: parts of some consecutive problems."""
+
+    rows: slice
+    problems: slice
+    starts: Indices  # of those parts, within the chunk
+
+    @classmethod
+    def of(cls, rows: slice, row_starts: Indices) -> "Chunk":
+        first = int(np.searchsorted(row_starts, rows.start, side="right")) - 1
+        end = int(np.searchsorted(row_starts, rows.stop))
+        starts = np.clip(row_starts[first : end + 1], rows.start, rows.stop) - rows.start
+        return cls(rows, slice(first, end), starts)
+
+    def centers(self, model: Model) -> slice:
+        return slice(int(model.starts[self.problems.start]), int(model.starts[self.problems.stop]))
+
+    def view(self, model: Model) -> Model:
+        """The model of just these problems. It shares its arrays with the whole."""
+        problems, centers = self.problems, self.centers(model)
+        return replace(
+            model,
+            centers=model.centers[centers],
+            starts=model.starts[problems.start : problems.stop + 1] - centers.start,
+            grid=Grid(model.grid.lows[problems], model.grid.n_limbs),
+            sums=model.sums[centers],
+            progress=model.progress[problems],
+        )
+
+
+def _open_feed(rows: Rows, backend: Backend, chunks: list[slice], plan: Plan) -> Feed:
+    if backend.name == "cpu" or not isinstance(rows.points, np.ndarray):
+        return InPlace(backend, rows.points, rows.weights, chunks)
+    from flashkm_numba.gpu.streaming import DoubleBuffered
+
+    return DoubleBuffered(
+        backend, rows.points, rows.weights, chunks, plan.n_resident, plan.labels_travel
+    )
+
+
+class StreamedSource(ChunkedSource):
+    """See `interface.Source` for the methods."""
+
+    def __init__(self, rows: Rows, backend: Backend, plan: Plan) -> None:
+        super().__init__(rows, backend)
+        self.dtype = device_dtype(rows.points.dtype, backend)
+        self._points, self._weights, self._plan = rows.points, rows.weights, plan
+        n_points, step = len(rows.points), plan.chunk_rows
+        ranges = [slice(first, min(first + step, n_points)) for first in range(0, n_points, step)]
+        self._chunks = [Chunk.of(each, rows.starts) for each in ranges]
+        self.n_chunks = len(ranges)
+        self._feed = _open_feed(rows, backend, ranges, plan)
+        self.labels: Array = None  # until a pass needs them
+
+    def _pass(self, work: Callable[[Chunk, Source], None], saves_labels: bool = False) -> None:
+        """Call `work` on every chunk, as a block that has the chunk's labels."""
+
+        def visit(number: int, points: Array, weights: Array | None, labels: Array | None) -> None:
+            chunk = self._chunks[number]
+            block = self.backend.block(points, weights, chunk.starts)
+            if labels is not None:
+                block.labels = labels
+            work(chunk, block)
+            self.on_chunk()
+
+        check_file(self._points)
+        if saves_labels and self.labels is None:
+            self.labels = self._feed.new_labels()
+        self._feed.run(visit, self.labels, saves_labels)
+
+    def close(self) -> None:
+        del self._feed, self.labels
+
+    def forget(self) -> None:
+        self.labels = None
+
+    def survey(self) -> NDArray[np.float64]:
+        survey = np.tile(EMPTY_SURVEY, (len(self.starts) - 1, 1))
+
+        def work(chunk: Chunk, block: Source) -> None:
+            survey[chunk.problems] = merge_surveys(survey[chunk.problems], block.survey())
+
+        self._pass(work)
+        return survey
+
+    def sweep(self, model: Model) -> None:
+        self._pass(lambda chunk, block: block.sweep(chunk.view(model)), saves_labels=True)
+
+    def label(self, model: Model) -> None:
+        self._pass(lambda chunk, block: block.label(chunk.view(model)), saves_labels=True)
+
+    def measure(self, model: Model, distances: NDArray[np.float64] | None = None) -> Indices:
+        """`distances` is on the host, since it has an entry for every row."""
+        totals = np.zeros((len(self.starts) - 1, exact.TOTAL_LIMBS), np.int64)
+
+        def work(chunk: Chunk, block: Source) -> None:
+            own = None if distances is None else self.backend.zeros(block.labels.shape, np.float64)
+            totals[chunk.problems] += block.measure(chunk.view(model), own)
+            if distances is not None:
+                distances[chunk.rows] = self.backend.download(own)
+
+        self._pass(work)
+        return totals
+
+    def distances(self, model: Model) -> NDArray[np.float64]:
+        distances = np.empty(len(self._points))
+        self.measure(model, distances)
+        return distances
+
+    def sizes(self, model: Model) -> Indices:
+        backend, sizes = self.backend, np.zeros(len(model.centers), np.int64)
+        for chunk in self._chunks:
+            labels, view = on_device(self.labels[chunk.rows], backend), chunk.view(model)
+            sizes[chunk.centers(model)] += chunk_sizes(backend, labels, chunk.starts, view)
+        return sizes
+
+    def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
+        found: dict[int, Strays] = {}
+
+        def work(chunk: Chunk, block: Source) -> None:
+            first, end = chunk.problems.start, chunk.problems.stop
+            if not (wanted := {p - first: n for p, n in counts.items() if first <= p < end}):
+                return
+            for part, strays in block.strays(chunk.view(model), wanted).items():
+                p = first + part
+                n_before = max(chunk.rows.start - self.starts[p], 0)
+                strays = strays._replace(indices=strays.indices + n_before)
+                found[p] = merge_strays(found[p], strays, counts[p]) if p in found else strays
+
+        self._pass(work)
+        return found
+
+    def take(self, indices: Indices) -> Array:
+        return on_device(self._points[indices], self.backend)
+
+    def plus_plus(
+        self, sample: Indices | None, sample_starts: Indices, draws: Any, starts: Indices
+    ) -> Indices:
+        """On a copy of the sample if there is room; else the CPU reads it where it lies."""
+        points, n_sampled = self._points, int(sample_starts[-1])
+        n_bytes = n_sampled * self.n_features * self.dtype.itemsize
+        n_bytes += self.backend.block_bytes(n_sampled, int(starts[-1]), self.n_features)
+        if n_bytes > self._plan.spare_bytes and isinstance(points, np.ndarray):
+            from flashkm_numba.cpu.backend import CpuBackend
+            from flashkm_numba.cpu.dense import DenseBlock
+
+            if device_dtype(points.dtype, cpu := CpuBackend()) == points.dtype:
+                whole = DenseBlock(cpu, points, self._weights, self.starts)
+                whole.seeding_stores = False
+                return whole.plus_plus(sample, sample_starts, draws, starts)
+        rows = np.arange(n_sampled) if sample is None else sample
+        weights = None if self._weights is None else on_device(self._weights[rows], self.backend)
+        copy = self.backend.block(self.take(rows), weights, sample_starts)
+        return rows[copy.plus_plus(None, sample_starts, draws, starts)]
