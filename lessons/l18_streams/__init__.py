@@ -1,0 +1,1 @@
+"""Lesson 18: chunks, pinned buffers and streams."""
