@@ -60,8 +60,9 @@ LESSON = Lesson(
         Mistake(
             "the best distance starts at zero",
             {"float32(inf), 0": "float32(0), 0"},
-            symptom=r"labels\[\d+\] is 0, at squared",
-            hint="Center 0 won unfairly. Can a distance beat the value that the best starts from?",
+            symptom=r"labels\[\d+\] is 0, at squared [^:]*\n",
+            hint="Center 0 won unfairly. Can a distance beat the value that the best starts from, "
+            "and does the sum start again for each center?",
         ),
         Mistake(
             "the sum runs on from one center to the next",
@@ -96,7 +97,7 @@ LESSON = Lesson(
             "one kernel, but still a matrix",
             {
                 "labels: Array)": "labels: Array, distances: Array)",
-                "        if total <": "        distances[point, center] = total\n        if total <",
+                "if total <": "distances[point, center] = total\n        if total <",
                 "    gpu.launch(": '    distances = gpu.empty((n_points, len(centers)), "f4")\n'
                 "    gpu.launch(",
                 "points, centers, labels)": "points, centers, labels, distances)",

@@ -99,7 +99,7 @@ LESSON = Lesson(
                 "    if first_point + x >= len(points):\n        return\n"
             },
             symptom="read before any thread has written",
-            hint="Did every thread fill its two cells, and wait? One with no point must not return.",
+            hint="Does every thread fill its two cells, then wait? Spare ones must not return.",
         ),
         Mistake(
             "no test for the edges",

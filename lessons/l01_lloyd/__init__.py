@@ -1,0 +1,1 @@
+"""Lesson 1: the algorithm, and what a right answer is."""

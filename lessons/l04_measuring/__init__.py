@@ -1,0 +1,1 @@
+"""Lesson 4: measuring and predicting time."""

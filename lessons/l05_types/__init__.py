@@ -1,0 +1,1 @@
+"""Lesson 5: floats, and the types that Numba infers."""
