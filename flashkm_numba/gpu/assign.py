@@ -22,7 +22,7 @@ from flashkm_numba.gpu.kernels.screen_hopper import hopper_kernel
 from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
 from flashkm_numba.gpu.kernels.settle import scan_kernel, settle_kernel
 from flashkm_numba.gpu.rows import Rows
-from flashkm_numba.gpu.runtime import Launch, as_int32
+from flashkm_numba.gpu.runtime import Launch, as_int32, storage_of
 from flashkm_numba.interface import Array, Indices, Model
 
 
@@ -60,7 +60,7 @@ def _scan(rows: Rows, model: Model, batch: Batch, hard: Hard, labels: Array) -> 
     threads = plan.scan_threads(int(np.diff(model.starts).max()), rows.n_features, device)
     blocks = 2 if device.small else device.n_multiprocessors * 1024 // threads
     arguments = rows.points, model.centers, batch, hard, labels, model.metric
-    return rows.runtime.bind(scan_kernel(rows.dtype_name), blocks, threads, *arguments)
+    return rows.runtime.bind(scan_kernel(rows.storage, storage_of(model.centers)), blocks, threads, *arguments)
 
 
 def _scratch(rows: Rows) -> tuple[Hard, Array, Launch]:
@@ -96,7 +96,7 @@ class DirectAssigner:
     def __init__(self, rows: Rows, model: Model, direct: plan.Direct) -> None:
         self.rows, self.direct = rows, direct
         # Unshifted, float32 coordinates are only scaled by a power of two, which is exact.
-        exact = rows.fits_float32 and model.centers.dtype == np.float32
+        exact = rows.storage.narrow and model.centers.dtype == np.float32
         exact = exact and model.metric == rules.EUCLIDEAN
         self.frame = rows.frame(model.metric, shifted=not exact)
         self.rounding = 0.0 if exact else 1.01 * 2.0**-24
@@ -115,7 +115,7 @@ class DirectAssigner:
                 model.centers, batch, owners, self.frame, panels, self.tallies,
             ),
             runtime.bind(
-                direct_kernel(rows.dtype_name, direct), len(tiles), direct.threads,
+                direct_kernel(rows.storage.dtype, direct), len(tiles), direct.threads,
                 rows.points, tiles, batch, self.frame, panels.ravel(), self.tallies, self.hard,
                 labels, self.rounding, model.metric,
             ),
@@ -132,7 +132,7 @@ class TensorCoreAssigner:
         self.words = empty((rows.count, self.n_chunks * screen.depth // 2), np.uint32)
         self.row_info = empty((rows.count, 2), np.float32)
         runtime.bind(
-            pack_rows_kernel(rows.dtype_name), len(rows.spans), THREADS,
+            pack_rows_kernel(rows.storage, 4 if screen.depth == 16 else 8), len(rows.spans), THREADS,
             rows.points, rows.spans, self.frame, self.words, self.row_info,
         )()  # fmt: skip
         self.top_two = empty((rows.count, 2), np.int32)
@@ -180,7 +180,8 @@ class TensorCoreAssigner:
             ),
             second_pass,
             runtime.bind(
-                settle_kernel(rows.dtype_name), plan.filling_blocks(runtime.device), THREADS,
+                settle_kernel(rows.storage, storage_of(model.centers)),
+                plan.filling_blocks(runtime.device), THREADS,
                 rows.points, model.centers, batch, self.doubts, self.hard, labels, model.metric,
                 screen.tile_rows,
             ),

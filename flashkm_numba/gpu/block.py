@@ -13,7 +13,7 @@ from flashkm_numba.gpu.kernels.measure import measure_kernel
 from flashkm_numba.gpu.kernels.sort import count_labels
 from flashkm_numba.gpu.kernels.survey import INFINITY_BITS, survey_kernel
 from flashkm_numba.gpu.rows import Rows
-from flashkm_numba.gpu.runtime import Launch, Runtime, as_int32, run_all
+from flashkm_numba.gpu.runtime import Launch, Runtime, as_int32, run_all, storage_of
 from flashkm_numba.gpu.seed import plus_plus
 from flashkm_numba.gpu.update import update_launches
 from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
@@ -56,9 +56,9 @@ class GpuBlock:
     def survey(self) -> NDArray[np.float64]:
         rows = self.rows
         extremes = self.runtime.xp.zeros((len(self.starts) - 1, 4), np.int64)
-        team_bits = min(5, (rows.n_features - 1).bit_length())
+        team_bits = min(5, ((rows.n_features - 1) // 4).bit_length())
         arguments = rows.points, rows.weights, rows.spans, team_bits, extremes
-        self.runtime.bind(survey_kernel(rows.dtype_name), len(rows.spans), THREADS, *arguments)()
+        self.runtime.bind(survey_kernel(rows.storage), len(rows.spans), THREADS, *arguments)()
         bits = self.runtime.download(extremes)
         bits[:, ::2] = INFINITY_BITS - bits[:, ::2]
         return bits.view(np.float64)
@@ -99,7 +99,8 @@ class GpuBlock:
         rows, runtime = self.rows, self.runtime
         totals = runtime.xp.zeros((len(self.starts) - 1, exact.TOTAL_LIMBS), np.int64)
         runtime.bind(
-            measure_kernel(rows.dtype_name, rows.slab, model.metric), len(rows.spans), THREADS,
+            measure_kernel(rows.storage, storage_of(model.centers), rows.slab, model.metric),
+            len(rows.spans), THREADS,
             rows.points, rows.weights, rows.facts(model.metric)[0], rows.spans, model.centers,
             runtime.table(as_int32, model.starts), self.labels,
             rows.one[:0] if distances is None else distances, totals,

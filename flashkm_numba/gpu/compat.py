@@ -12,7 +12,7 @@ vars(np).setdefault("row_stack", np.vstack)
 from numba import cuda as _cuda  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
-__all__ = ["HAS_COMPILER", "compile_ptx", "cuda", "intrinsic", "link_cubin"]
+__all__ = ["HAS_COMPILER", "compile_cubin", "compile_ptx", "cuda", "intrinsic"]
 
 cuda: Any = _cuda
 
@@ -25,8 +25,7 @@ def _target(cc: tuple[int, int]) -> tuple[Any, ...]:
     return (*cc, "a") if cc == (9, 0) else cc
 
 
-def compile_ptx(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int]) -> str:
-    """Compile a `@cuda.jit` kernel for compute capability `cc`. No GPU is needed."""
+def _compile(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int], output: str) -> Any:
     from types import SimpleNamespace
     from unittest.mock import patch
 
@@ -35,18 +34,28 @@ def compile_ptx(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int])
     # A call to a device function asks for the current device, whatever `cc` says.
     device = SimpleNamespace(compute_capability=cc)
     with global_compiler_lock, patch("numba.cuda.dispatcher.get_current_device", lambda: device):
-        code, _ = cuda.compile_ptx(
+        code, _ = cuda.compile(
             kernel.py_func,
             tuple(argument_types),
+            device=False,
+            abi="numba",
             cc=_target(cc),
+            output=output,
             launch_bounds=kernel.targetoptions.get("launch_bounds"),
         )
-    return str(code)
+    return code
 
 
-def link_cubin(ptx: str, cc: tuple[int, int]) -> bytes:
-    """Turn PTX into machine code, which a driver older than the compiler also loads."""
+def compile_ptx(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int]) -> str:
+    """Compile a `@cuda.jit` kernel for compute capability `cc`. No GPU is needed."""
+    return str(_compile(kernel, argument_types, cc, "ptx"))
+
+
+def compile_cubin(kernel: Any, argument_types: Sequence[Any], cc: tuple[int, int]) -> bytes:
+    """Compile it all the way to machine code, which a driver older than the compiler also loads."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    options = LinkerOptions(arch="sm_" + "".join(map(str, _target(cc))))
-    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+    code = ObjectCode.from_ltoir(_compile(kernel, argument_types, cc, "ltoir"))
+    architecture = "sm_" + "".join(map(str, _target(cc)))
+    options = LinkerOptions(arch=architecture, link_time_optimization=True)
+    return bytes(Linker(code, options=options).link("cubin").code)

@@ -17,7 +17,7 @@ from typing import Any
 import numba
 from numba import types
 
-from flashkm_numba.gpu.compat import compile_ptx, link_cubin
+from flashkm_numba.gpu.compat import compile_cubin
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = ("gpu/**/*.py", "bits.py", "exact.py", "rules.py")
@@ -58,8 +58,8 @@ def machine_code(kernel: Any, arguments: tuple[Any, ...], cc: tuple[int, int]) -
         digest, name, cubin = path.read_bytes().split(b"\n", 2)
         if digest == hashlib.sha256(cubin).hexdigest().encode():
             return name.decode(), cubin
-    ptx = compile_ptx(kernel, [*map(numba_type, arguments)], cc)
-    entry, cubin = re.findall(r"\.entry (\S+?)\(", ptx)[0], link_cubin(ptx, cc)
+    cubin = compile_cubin(kernel, [*map(numba_type, arguments)], cc)
+    entry = re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode()
     with suppress(OSError):  # a read-only home only costs the next process time
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

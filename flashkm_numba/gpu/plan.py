@@ -167,3 +167,9 @@ def candidate_capacity(n_places: int) -> int:
 def filling_blocks(device: Device) -> int:
     """A grid that keeps the card busy, for kernels that learn their workload on the device."""
     return 1 if device.small else 4 * device.n_multiprocessors
+
+
+def move_threads(n_centers: int, n_features: int, device: Device) -> int:
+    """Threads for one center: a warp, or more where that would leave the card idle."""
+    idle = 2048 * device.n_multiprocessors // n_centers
+    return max(32, min(64 if device.small else 256, power_of_two(min(idle, n_features))))

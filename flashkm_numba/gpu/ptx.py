@@ -43,6 +43,8 @@ def _asm(
     many = ir.LiteralStructType(outputs) if len(outputs) > 1 else None
     kind = ir.FunctionType(many or (*outputs, ir.VoidType())[0], [v.type for v in inputs])
     value = builder.asm(kind, text, ",".join(constraints), inputs, "~{memory}" in constraints)
+    if "~{memory}" in constraints:
+        value.attributes.add("convergent")  # never to be copied into the arms of a branch
     return [builder.extract_value(value, i) for i in range(len(outputs))] if many else [value]
 
 
@@ -63,9 +65,16 @@ def _instruction(text: str, outputs: str, inputs: str, ordered: bool = True) -> 
 
 
 def _element(context: Any, builder: Any, given: Any, values: Any) -> Any:
-    """The pointer to element `values[1]` of the C-ordered array `values[0]`, counted flat."""
-    data = context.make_array(given[0])(context, builder, values[0]).data
-    return builder.gep(data, [context.cast(builder, values[1], given[1], types.int64)])
+    """The pointer to an element of the C-ordered array `values[0]`, by flat index or by a pair."""
+    array = context.make_array(given[0])(context, builder, values[0])
+    if not isinstance(given[1], types.BaseTuple):
+        return builder.gep(array.data, [context.cast(builder, values[1], given[1], types.int64)])
+    row, column = (
+        context.cast(builder, builder.extract_value(values[1], i), given[1][i], types.int64)
+        for i in (0, 1)
+    )
+    row_start = builder.mul(row, builder.extract_value(array.shape, 1))
+    return builder.gep(array.data, [builder.add(row_start, column)])
 
 
 def _vector_load(count: int) -> Any:
@@ -103,11 +112,12 @@ def _emit_load_matrices(context: Any, builder: Any, given: Any, values: Any) -> 
     return _asm(builder, text, ["=r"] * 4 + ["r", "~{memory}"], [_I32] * 4, [address])
 
 
-# load4(array, index) and load2 give that many neighbors from a 1-D array in one access, and
-# store4(array, index, values) writes them. The index must be a multiple of the count.
+# load4(array, index) and load2 give that many neighbors in one access, and store4(array, index,
+# values) and store2 write them. The address must be a multiple of their size together.
 load4 = _vector_load(4)
 load2 = _vector_load(2)
 store4 = _primitive(types.void, _emit_vector_store)
+store2 = _primitive(types.void, _emit_vector_store)
 
 # float16 travels as its bits: to_half(float32) rounds to nearest, from_half(bits) is exact.
 to_half = _instruction("cvt.rn.f16.f32 $0, $1;", "h", "f", ordered=False)
@@ -156,6 +166,8 @@ bulk_copy = _instruction(
 )
 bulk_prefetch = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")
 copy_engine_fence = _instruction("fence.proxy.async;", "", "")
+# A copy that the assembler cannot see through, given a second operand of 0 that it cannot know.
+opaque_copy = _instruction("xor.b32 $0, $1, $2;", "r", "rr")
 
 
 def set_registers(count: int, more: bool) -> Any:
@@ -184,10 +196,13 @@ def warpgroup_multiply(width: int, depth: int) -> tuple[Any, Any]:
     when they are done. Each thread holds two rows of both arrays, as for `mma_k16`.
     """
     n_scores, n_words, n = width // 4, depth // 8, width // 2
+    # A tile's descriptor, in units of 16 bytes: its address, then how far apart its 8 x 8 matrices
+    # lie along the features (8) and along the centers (`depth`).
     step_text = (
+        f"{{ .reg .b64 tile; mov.b64 tile, {{${2 * n + 4}, {depth}}}; "
         f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 "
         f"{{{','.join(f'${i}' for i in range(n))}}}, "
-        f"{{{','.join(f'${2 * n + i}' for i in range(4))}}}, ${2 * n + 4}, 1, 1, 1, 0;"
+        f"{{{','.join(f'${2 * n + i}' for i in range(4))}}}, tile, 1, 1, 1, 0; }}"
     )
 
     def data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -195,16 +210,14 @@ def warpgroup_multiply(width: int, depth: int) -> tuple[Any, Any]:
 
     def start(context: Any, builder: Any, given: Any, values: Any) -> None:
         scores, fragments = (data(context, builder, given[i], values[i]) for i in (0, 1))
-        address = context.cast(builder, values[2], given[2], types.uint64)
-        # In units of 16 bytes, 8 x 8 matrices lie 8 apart along the features, `depth` along the
-        # centers.
-        descriptor = builder.or_(builder.lshr(address, _I64(4)), _I64(8 << 16 | depth << 32))
+        address = context.cast(builder, values[2], given[2], types.uint32)
+        descriptor = builder.add(builder.lshr(address, _I32(4)), _I32(8 << 16))
         words = [builder.load(builder.gep(fragments, [_I32(i)])) for i in range(2 * n_words)]
         _through_scores(builder, scores, n_scores, "wgmma.fence.sync.aligned;")
         for word in range(0, n_words, 2):
             rows = [words[r * n_words + word + half] for half in (0, 1) for r in (0, 1)]
-            tile = builder.add(descriptor, _I64(8 * word))
-            _through_scores(builder, scores, n_scores, step_text, "rrrrl", [*rows, tile])
+            tile = builder.add(descriptor, _I32(8 * word))
+            _through_scores(builder, scores, n_scores, step_text, "rrrrr", [*rows, tile])
         _asm(builder, "wgmma.commit_group.sync.aligned;", ["~{memory}"], [], [])
 
     def wait(context: Any, builder: Any, given: Any, values: Any) -> None:

@@ -1,7 +1,5 @@
 """A piece of data on the device, and what kernels work out about it once."""
 
-from functools import cached_property
-
 import numpy as np
 
 from flashkm_numba import rules
@@ -9,7 +7,7 @@ from flashkm_numba.gpu import plan, schedule
 from flashkm_numba.gpu.kernels.common import THREADS
 from flashkm_numba.gpu.kernels.frame import Frame, frame_kernel
 from flashkm_numba.gpu.kernels.measure import lengths_kernel
-from flashkm_numba.gpu.runtime import Runtime, as_int32, as_stored, ones
+from flashkm_numba.gpu.runtime import Runtime, as_int32, as_stored, ones, storage_of
 from flashkm_numba.interface import Array, Indices
 
 MAX_ROWS = 2**30 - 2**24  # kernels number rows, and two moves for each, in int32
@@ -28,7 +26,7 @@ class Rows:
                 "once. Pass a host array or a np.memmap, which is streamed."
             )
         self.runtime, self.starts = runtime, starts
-        self.points, self.dtype_name = as_stored(points), points.dtype.name
+        self.points, self.storage = as_stored(points), storage_of(points)
         self.one = runtime.table(ones, 1)
         self.weights = self.one if weights is None else runtime.xp.ascontiguousarray(weights)
         self.row_starts = runtime.table(as_int32, starts)
@@ -43,7 +41,7 @@ class Rows:
             return self.one, self.one, self.weights, self.weights
         if metric not in self._facts:
             self._facts[metric] = facts = self.runtime.xp.empty((4, self.count), np.float64)
-            kernel = lengths_kernel(self.dtype_name, self.slab)
+            kernel = lengths_kernel(self.storage, self.slab)
             arguments = self.points, self.weights, self.spans, metric, facts
             self.runtime.bind(kernel, len(self.spans), THREADS, *arguments)()
         squared_lengths, inverse_lengths, factors, masses = self._facts[metric]
@@ -56,9 +54,5 @@ class Rows:
         threads = 32 if self.runtime.device.small else THREADS
         blocks = plan.ceil_div(32 * shifts.size, threads)
         arguments = self.points, self.row_starts, frame, int(shifted)
-        self.runtime.bind(frame_kernel(self.dtype_name), blocks, threads, *arguments)()
+        self.runtime.bind(frame_kernel(self.storage.dtype), blocks, threads, *arguments)()
         return frame
-
-    @cached_property
-    def fits_float32(self) -> bool:
-        return self.dtype_name in ("float16", "bfloat16", "float32")

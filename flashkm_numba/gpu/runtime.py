@@ -1,11 +1,13 @@
 """What the host code needs from a device. `launch` has the real one; the course has an emulator."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flashkm_numba.gpu.kernels.common import Storage
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.interface import Array
 
@@ -69,6 +71,17 @@ def as_stored(points: Array) -> Array:
     if points.dtype.kind in "fV" and points.dtype.itemsize == 2:
         return points.view(np.uint16)
     return points.view(np.uint8) if points.dtype.kind == "b" else points
+
+
+@cache
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time, in microseconds
+
+
+def storage_of(array: Array) -> Storage:
+    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+    whole = array.flags.c_contiguous and array.shape[1] % 4 == 0
+    return Storage(_name(array.dtype), whole and address % (4 * array.itemsize) == 0)
 
 
 def as_int32(values: NDArray[Any]) -> NDArray[np.int32]:

@@ -45,7 +45,7 @@ def plus_plus(
         chosen=xp.empty(int(starts[-1]), np.int32),
     )
     step = [
-        runtime.bind(try_kernel(rows.dtype_name), len(runs), SEED_RUN, rows.points, seeding),
+        runtime.bind(try_kernel(rows.storage.dtype), len(runs), SEED_RUN, rows.points, seeding),
         runtime.bind(draw_candidates, n_problems, 32 * most_trials, seeding),
     ]
     n_replays, n_more = divmod(int(n_clusters.max()) + 1, _STEPS_A_REPLAY)

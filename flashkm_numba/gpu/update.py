@@ -26,7 +26,7 @@ def update_launches(rows: Rows, model: Model, labels: Array, previous: Array) ->
     if capacity is None:
         return _sort_inverse(rows, batch, sums, labels, previous)
     arguments = rows.points, rows.spans, batch, labels, previous, sums, model.sums.ravel()
-    kernel = buckets_kernel(rows.dtype_name, capacity)
+    kernel = buckets_kernel(rows.storage.dtype, capacity)
     return [runtime.bind(kernel, len(rows.spans), THREADS, *arguments)]
 
 
@@ -48,7 +48,7 @@ def _sort_inverse(
         clusters=empty(n_bundles, np.int32),
         replicas=replicas,
     )
-    kernel = segments_kernel(rows.dtype_name, max(2, plan.power_of_two(n_limbs)))
+    kernel = segments_kernel(rows.storage.dtype, max(2, plan.power_of_two(n_limbs)))
     blocks = max(plan.filling_blocks(runtime.device), plan.ceil_div(n_columns, THREADS))
     return [
         runtime.filler(sort.counts, 0),
@@ -64,10 +64,10 @@ def move_launches(runtime: Runtime, model: Model, state: int) -> list[Launch]:
     n_centers, n_problems = len(model.centers), len(model.starts) - 1
     lows, owners = runtime.table(same, model.grid.lows), runtime.table(schedule.owners, model.starts)
     shifts = runtime.xp.empty(n_centers, np.float64)
-    sums, warps = (model.sums, lows, owners, model.progress), 4
+    sums = model.sums, lows, owners, model.progress
     launches = [
         runtime.bind(
-            move_centers, plan.ceil_div(n_centers, warps), 32 * warps,
+            move_centers, n_centers, plan.move_threads(*model.centers.shape, runtime.device),
             *sums, state, model.metric, model.centers, shifts,
         ),
         runtime.bind(

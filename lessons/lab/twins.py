@@ -23,6 +23,11 @@ def store4(array: Any, index: int, values: Any) -> None:
     array.store_run(index, values)
 
 
+@twin(ptx.store2)
+def store2(array: Any, index: int, values: Any) -> None:
+    array.store_run(index, values)
+
+
 @twin(ptx.to_half)
 def to_half(value: Any) -> int:
     return int(np.float32(value).astype(np.float16).view(np.uint16))

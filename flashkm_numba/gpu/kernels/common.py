@@ -8,7 +8,7 @@ from numba import float32, float64, int32, uint32, uint64
 
 from flashkm_numba.bits import bits_float32
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.ptx import from_half
+from flashkm_numba.gpu.ptx import from_half, load4
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import RUNNING, STATE
 
@@ -64,17 +64,24 @@ def per_row(values: Array, row: int) -> float:
     return values[uint64(min(row, len(values) - 1))]
 
 
-@cache
-def reader(dtype: str) -> Any:
-    """`read(points, row, feature)`: an element as float32 if that holds it, else as float64.
+class Storage(NamedTuple):
+    """How a 2-D array lies in memory. 16-bit floats reach kernels as uint16."""
 
-    16-bit floats arrive as uint16. Unsigned indices spare the test for negative ones.
-    """
+    dtype: str
+    aligned: bool  # whether every row is made of whole, aligned vectors of four
+
+    @property
+    def narrow(self) -> bool:
+        """Whether float32 holds its values."""
+        return self.dtype in ("float16", "bfloat16", "float32")
+
+
+@cache
+def _widener(dtype: str) -> Any:
     is_half, is_bfloat, is_single = dtype == "float16", dtype == "bfloat16", dtype == "float32"
 
     @device
-    def read(points: Array, row: int, feature: int) -> float:
-        stored = points[uint64(row), uint64(feature)]
+    def widen(stored: Any) -> Any:
         if is_half:
             return from_half(stored)
         if is_bfloat:
@@ -83,4 +90,44 @@ def reader(dtype: str) -> Any:
             return float32(stored)
         return float64(stored)
 
+    return widen
+
+
+@cache
+def reader(dtype: str) -> Any:
+    """`read(points, row, feature)`: an element as float32 if that holds it, else as float64.
+
+    Unsigned indices spare the test for negative ones.
+    """
+    widen = _widener(dtype)
+
+    @device
+    def read(points: Array, row: int, feature: int) -> float:
+        return widen(points[uint64(row), uint64(feature)])
+
     return read
+
+
+@cache
+def quad_reader(storage: Storage) -> Any:
+    """`read4(points, row, feature)`: four elements, from a multiple of four on.
+
+    Past the row's end it gives some of the row's elements again.
+    """
+    widen, aligned = _widener(storage.dtype), storage.aligned
+
+    @device
+    def read4(points: Array, row: int, feature: int) -> tuple[Any, Any, Any, Any]:
+        at, last = uint64(row), points.shape[1] - 1
+        if aligned:
+            a, b, c, d = load4(points, (at, min(feature, last - 3)))
+        else:
+            a, b = (
+                points[at, uint64(min(feature, last))],
+                points[at, uint64(min(feature + 1, last))],
+            )
+            c = points[at, uint64(min(feature + 2, last))]
+            d = points[at, uint64(min(feature + 3, last))]
+        return widen(a), widen(b), widen(c), widen(d)
+
+    return read4

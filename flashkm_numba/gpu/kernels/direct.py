@@ -112,7 +112,9 @@ def direct_kernel(dtype: str, plan: Direct) -> Any:
             row = first + r * threads
             best, runner_up, label = read_top_two(tracker, r)
             length = math.sqrt(squared_lengths[r])
-            limit = direct_limit(bits_float32(best), length, points.shape[1], float32(rounding), slack)
+            limit = direct_limit(
+                bits_float32(best), length, points.shape[1], float32(rounding), slack
+            )
             if row < last:
                 labels[uint32(row)] = label
                 if not bits_float32(runner_up) > limit:

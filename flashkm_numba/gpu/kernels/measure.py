@@ -9,12 +9,20 @@ import math
 from functools import cache
 from typing import Any
 
-from numba import float64, uint32, uint64
+from numba import float64, int32, uint32, uint64
 
 from flashkm_numba.exact import TOTAL_LIMBS, product, total_digits
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.buckets import add_wide, read_wide
-from flashkm_numba.gpu.kernels.common import THREADS, device, entry, per_row, reader, specialized
+from flashkm_numba.gpu.kernels.common import (
+    THREADS,
+    Storage,
+    device,
+    entry,
+    per_row,
+    quad_reader,
+    specialized,
+)
 from flashkm_numba.gpu.kernels.warp import ALL_LANES
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import EUCLIDEAN, angular_distance, pull
@@ -25,33 +33,38 @@ _TOTAL_WORDS = TOTAL_LIMBS * _COPIES
 
 
 @cache
-def _row_summer(dtype: str, slab: int, terms: int) -> Any:
+def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int) -> Any:
     """`sum_rows`: lane l gets the sum for row `first + l`, whose center it passes in."""
-    read, rows_at_once = reader(dtype), 32 // slab
+    read4, read_center4 = quad_reader(storage), quad_reader(center_storage)
+    team = slab // 4  # lanes a row, and so steps a slab
+    squares = terms == SQUARES
 
     @device
     def sum_rows(
         points: Array, first: int, last: int, centers: Array, center: int, turntable: Array
     ) -> float:
-        n_features, warp_first = points.shape[1], cuda.threadIdx.x & -32
+        slab_terms = cuda.local.array((team, 4), float64)
+        its_centers = cuda.local.array(team, uint32)
+        place, column = int32(cuda.laneid // team), int32(4 * (cuda.laneid % team))
+        for step in range(team):
+            its_centers[step] = cuda.shfl_sync(ALL_LANES, center, step * (32 // team) + place)
         total = 0.0
-        for slab_first in range(0, n_features, slab):
-            feature = slab_first + cuda.laneid % slab
-            inside = min(feature, n_features - 1)
-            slab_terms = cuda.local.array(slab, float64)
-            for i in range(slab):
-                lane = i * rows_at_once + cuda.laneid // slab
-                x = float64(read(points, min(first + lane, last - 1), inside))
-                if terms == SQUARES:
-                    slab_terms[i] = product(x, x)
+        for slab_first in range(0, points.shape[1], slab):
+            feature = slab_first + column
+            for step in range(team):
+                quad = read4(points, min(first + step * (32 // team) + place, last - 1), feature)
+                if squares:
+                    other = quad
                 else:
-                    its_center = cuda.shfl_sync(ALL_LANES, center, lane)
-                    c = float64(centers[uint64(its_center), uint64(inside)])
-                    slab_terms[i] = product(x, c) if terms == PRODUCTS else product(x - c, x - c)
-            for i in range(slab):
-                owner = uint32(warp_first + i * rows_at_once + cuda.laneid // slab)
-                term = slab_terms[i] if inside == feature else 0.0
-                turntable[owner, uint32(cuda.laneid % slab)] = term
+                    other = read_center4(centers, its_centers[step], feature)
+                for j in range(4):
+                    x, c = float64(quad[j]), float64(other[j])
+                    term = product(x - c, x - c) if terms == DIFFERENCES else product(x, c)
+                    slab_terms[step, j] = term if feature + j < points.shape[1] else 0.0
+            for step in range(team):
+                owner = uint32((cuda.threadIdx.x & -32) + step * (32 // team) + place)
+                for j in range(4):
+                    turntable[owner, uint32(column + j)] = slab_terms[step, j]
             cuda.syncwarp()
             for i in range(slab):
                 total += turntable[uint32(cuda.threadIdx.x), i]
@@ -62,9 +75,11 @@ def _row_summer(dtype: str, slab: int, terms: int) -> Any:
 
 
 @specialized
-def measure_kernel(dtype: str, slab: int, metric: int) -> Any:
+def measure_kernel(storage: Storage, center_storage: Storage, slab: int, metric: int) -> Any:
     """A block a span: each row's distance to its center, and their exact weighted total."""
-    sum_rows = _row_summer(dtype, slab, DIFFERENCES if metric == EUCLIDEAN else PRODUCTS)
+    sum_rows = _row_summer(
+        storage, center_storage, slab, DIFFERENCES if metric == EUCLIDEAN else PRODUCTS
+    )
     padded, angular = slab + 1, metric != EUCLIDEAN  # an odd pitch keeps lanes in different banks
 
     @cuda.jit(launch_bounds=(THREADS, 3))
@@ -80,7 +95,7 @@ def measure_kernel(dtype: str, slab: int, metric: int) -> Any:
         cuda.syncthreads()
         for warp_first in range(first + (cuda.threadIdx.x & -32), last, THREADS):
             row = uint32(min(warp_first + cuda.laneid, last - 1))
-            center = uint32(center_starts[problem] + labels[row])
+            center = int32(center_starts[problem] + labels[row])
             distance = sum_rows(points, warp_first, last, centers, center, turntable)
             if angular:
                 distance = angular_distance(metric, squared_lengths[row], distance)
@@ -104,9 +119,9 @@ def measure_kernel(dtype: str, slab: int, metric: int) -> Any:
 
 
 @specialized
-def lengths_kernel(dtype: str, slab: int) -> Any:
+def lengths_kernel(storage: Storage, slab: int) -> Any:
     """A block a span: what the angular metrics need to know of each row, as `facts[:, row]`."""
-    sum_rows, padded = _row_summer(dtype, slab, SQUARES), slab + 1
+    sum_rows, padded = _row_summer(storage, storage, slab, SQUARES), slab + 1
 
     @cuda.jit
     def measure_lengths(

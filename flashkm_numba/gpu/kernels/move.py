@@ -1,16 +1,15 @@
 """From sums to new centers, and the stop test: the end of an iteration, on the device."""
 
 import math
-from typing import Any
 
 from numba import float64
 
-from flashkm_numba.exact import quotient, to_float_pair
+from flashkm_numba.exact import product, quotient, to_float_pair
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.common import device, stretch
+from flashkm_numba.gpu.kernels.common import THREADS, device, stretch
 from flashkm_numba.gpu.kernels.warp import warp_sum
 from flashkm_numba.interface import Array
-from flashkm_numba.rules import RUNNING, STARVED, STATE, add_square, close_iteration
+from flashkm_numba.rules import RUNNING, STARVED, STATE, close_iteration
 
 
 @device
@@ -29,35 +28,50 @@ def find_starved(limbs: Array, lows: Array, owners: Array, progress: Array) -> N
 
 
 @device
-def _mean(limbs: Array, center: int, feature: int, low: int, weight: Any) -> float:
-    return quotient(_column_sum(limbs, center, feature, low), weight)
+def _add_in_lane_order(total: float, term: float, terms: Array) -> float:
+    """Lane l of every warp adds the terms of threads l, l + 32, ... to its total."""
+    cuda.syncthreads()
+    terms[cuda.threadIdx.x] = term
+    cuda.syncthreads()
+    for thread in range(cuda.laneid, cuda.blockDim.x, 32):
+        total += terms[thread]
+    return total
 
 
-@cuda.jit
+@cuda.jit(launch_bounds=THREADS)
 def move_centers(
     limbs: Array, lows: Array, owners: Array, progress: Array, state: int, angular: int,
     centers: Array, shifts: Array,
 ) -> None:  # fmt: skip
-    """A warp a center, for the problems in this `state`. Its sums are in lane order by nature."""
-    center, n_features = cuda.grid(1) >> 5, centers.shape[1]
-    if center >= len(owners) or progress[owners[center], STATE] != state:
+    """A block a center, for the problems in this `state`.
+
+    The angular metrics go over the features twice, first for the length of the mean.
+    """
+    center, n_features = cuda.blockIdx.x, centers.shape[1]
+    if progress[owners[center], STATE] != state:
         return
+    terms = cuda.shared.array(THREADS, float64)
     low = lows[owners[center], 0]
     weight = _column_sum(limbs, center, n_features, lows[owners[center], 1])
-    length = 1.0 if weight[0] > 0 else 0.0
-    if angular and length:
-        squared_length = 0.0
-        for feature in range(cuda.laneid, n_features, 32):
-            squared_length = add_square(squared_length, _mean(limbs, center, feature, low, weight))
-        length = math.sqrt(warp_sum(squared_length))
-    shift = 0.0
-    for feature in range(cuda.laneid, n_features if length else 0, 32):
-        mean, old = _mean(limbs, center, feature, low, weight), float64(centers[center, feature])
-        centers[center, feature] = mean / length if angular else mean
-        shift = add_square(shift, float64(centers[center, feature]) - old)
-    shift = warp_sum(shift)
-    if cuda.laneid == 0:
-        shifts[center] = shift
+    length, total, storing = (1.0 if weight[0] > 0 else 0.0), 0.0, not angular
+    while length:
+        first = 0
+        while first < n_features:
+            feature, term = first + cuda.threadIdx.x, 0.0
+            if feature < n_features:
+                term = quotient(_column_sum(limbs, center, feature, low), weight)
+                if storing:
+                    old = float64(centers[center, feature])
+                    centers[center, feature] = term / length if angular else term
+                    term = float64(centers[center, feature]) - old
+            total = _add_in_lane_order(total, product(term, term), terms)
+            first += cuda.blockDim.x
+        total = warp_sum(total)
+        if storing:
+            break
+        length, total, storing = math.sqrt(total), 0.0, True
+    if cuda.threadIdx.x == 0:
+        shifts[center] = total
 
 
 @cuda.jit

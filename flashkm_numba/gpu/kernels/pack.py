@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from numba import float32, float64, uint32, uint64
+from numba import float32, float64, int32, uint32, uint64
 
 from flashkm_numba.bits import bits_float32, float32_bits
 from flashkm_numba.exact import product
@@ -11,21 +11,22 @@ from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import (
     THREADS,
     Batch,
+    Storage,
     device,
     entry,
     is_running,
     per_row,
-    reader,
+    quad_reader,
     specialized,
     stretch,
 )
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
-from flashkm_numba.gpu.kernels.warp import team_mask, team_sum, warp_sum
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum, warp_sum
 from flashkm_numba.gpu.plan import DIRECT_PANEL, Screen
-from flashkm_numba.gpu.ptx import from_half, to_half
+from flashkm_numba.gpu.ptx import from_half, store2, to_half
 from flashkm_numba.interface import Array
 
-TEAM = 8  # lanes a row
+AHEAD = 4  # rows that a team has in flight
 REACH = 2.0**15  # centers farther than this from the frame's origin are left out of the screen
 LEFT_OUT = 1e30  # their score, and that of the padding
 
@@ -55,40 +56,62 @@ def _rounding_error(squared_length: Any, squared_error: Any) -> Any:
 
 
 @specialized
-def pack_rows_kernel(dtype: str) -> Any:
-    """A block a span and a team a row. `row_info` gets |x|^2 / 2 and the rounding error."""
-    read = reader(dtype)
+def pack_rows_kernel(storage: Storage, team: int) -> Any:
+    """A block a span, and a team for a few rows at a time, four features a lane.
+
+    `row_info` gets |x|^2 / 2 and the rounding error.
+    """
+    read4, n_teams = quad_reader(storage), THREADS // team
+    element = float32 if storage.narrow else float64
 
     @device
-    def coordinate(
-        points: Array, frame: Frame, problem: int, row: int, feature: int, stretched: float,
-        scale: float,
-    ) -> Any:  # fmt: skip
-        inside = min(feature, points.shape[1] - 1)
-        value = framed(frame, problem, inside, read(points, row, inside) * stretched, scale)
-        return value if inside == feature else float32(0)
+    def pack_quad(
+        values: Array, stretched: float, shifts: Array, scales: Array, sums: Array
+    ) -> tuple[int, int]:
+        left, square, error = _round_pair(
+            float32((values[0] * stretched - shifts[0]) * scales[0]),
+            float32((values[1] * stretched - shifts[1]) * scales[1]),
+        )
+        right, other_square, other_error = _round_pair(
+            float32((values[2] * stretched - shifts[2]) * scales[2]),
+            float32((values[3] * stretched - shifts[3]) * scales[3]),
+        )
+        sums[0] += square + other_square
+        sums[1] += error + other_error
+        return left, right
 
-    @cuda.jit
+    @cuda.jit(launch_bounds=(THREADS, 3))
     def pack_rows(points: Array, spans: Array, frame: Frame, words: Array, row_info: Array) -> None:
         problem, first, last = entry(spans, cuda.blockIdx.x)
-        scale, mask = frame_scale(frame, problem), team_mask(TEAM)
-        member = cuda.threadIdx.x % TEAM
-        for row in range(first + cuda.threadIdx.x // TEAM, last, THREADS // TEAM):
-            stretched = per_row(frame.inverse_lengths, row)
-            squared_length, squared_error = float32(0), float32(0)
-            for word in range(member, words.shape[1], TEAM):
-                pair, square, error = _round_pair(
-                    coordinate(points, frame, problem, row, 2 * word, stretched, scale),
-                    coordinate(points, frame, problem, row, 2 * word + 1, stretched, scale),
-                )
-                words[uint64(row), uint64(word)] = pair
-                squared_length += square
-                squared_error += error
-            squared_length = team_sum(squared_length, TEAM, mask)
-            squared_error = team_sum(squared_error, TEAM, mask)
-            if member == 0:
-                row_info[uint64(row), 0] = squared_length * float32(0.5)
-                row_info[uint64(row), 1] = _rounding_error(squared_length, squared_error)
+        scale, member, n_features = frame_scale(frame, problem), cuda.laneid % team, points.shape[1]
+        values, sums = cuda.local.array((AHEAD, 4), element), cuda.local.array((AHEAD, 2), float32)
+        shifts, scales = cuda.local.array(4, float64), cuda.local.array(4, float64)
+        for block_first in range(first, last, AHEAD * n_teams):
+            row = int32(block_first + cuda.threadIdx.x // team)
+            for r in range(AHEAD):
+                sums[r, 0], sums[r, 1] = 0, 0
+            for feature in range(4 * member, 2 * words.shape[1], 4 * team):
+                for r in range(AHEAD):
+                    quad = read4(points, uint32(min(row + r * n_teams, last - 1)), feature)
+                    values[r, 0], values[r, 1], values[r, 2], values[r, 3] = quad
+                for j in range(4):  # a scale of zero makes the padding
+                    shifts[j] = frame.shifts[
+                        uint32(problem), uint32(min(feature + j, n_features - 1))
+                    ]
+                    scales[j] = scale if feature + j < n_features else 0.0
+                for r in range(AHEAD):
+                    at = uint32(row + r * n_teams)
+                    stretched = per_row(frame.inverse_lengths, at)
+                    pair = pack_quad(values[r], stretched, shifts, scales, sums[r])
+                    if at < last:
+                        store2(words, (at, feature // 2), pair)
+            for r in range(AHEAD):
+                for i in range(2):
+                    sums[r, i] = team_sum(sums[r, i], team, ALL_LANES)
+            for r in range(AHEAD):
+                if member == r and row + r * n_teams < last:
+                    info = sums[r, 0] * float32(0.5), _rounding_error(sums[r, 0], sums[r, 1])
+                    store2(row_info, (row + r * n_teams, 0), info)
 
     return pack_rows
 
@@ -115,7 +138,12 @@ def pack_centers_kernel(screen: Screen) -> Any:
     to shared memory at a time: minus the centers in float16 as 8 x 8 matrices, then |c|^2 / 2.
     Centers and features are shuffled so that each thread of the screen gets neighbors of both.
     """
-    width, depth, vector, stage_words = screen.width, screen.depth, screen.vector, screen.stage_words
+    width, depth, vector, stage_words = (
+        screen.width,
+        screen.depth,
+        screen.vector,
+        screen.stage_words,
+    )
 
     @device
     def word_in_stage(place: int, word: int) -> int:
@@ -149,7 +177,9 @@ def pack_centers_kernel(screen: Screen) -> Any:
             left, raw_left = coordinate(centers, frame, problem, center, 2 * word, scale)
             right, raw_right = coordinate(centers, frame, problem, center, 2 * word + 1, scale)
             pair, square, error = _round_pair(left, right)
-            at = word // (depth // 2) * stage_words + word_in_stage(place % width, word % (depth // 2))
+            at = word // (depth // 2) * stage_words + word_in_stage(
+                place % width, word % (depth // 2)
+            )
             panels[uint64(first_word + at)] = pair
             squared_length += square
             squared_error += error
@@ -195,9 +225,7 @@ def transpose_centers(
 
 
 @device
-def oracle_slack(
-    frame: Frame, tallies: Array, problem: int, n_features: int, angular: int
-) -> Any:
+def oracle_slack(frame: Frame, tallies: Array, problem: int, n_features: int, angular: int) -> Any:
     """How much larger, in the frame, d^2 / 2 may be for the oracle's winner than for another.
 
     The oracle's own squares can underflow, and for the angular metrics it compares dot products

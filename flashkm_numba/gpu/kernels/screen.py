@@ -25,7 +25,7 @@ from flashkm_numba.gpu.kernels.doubts import (
 from flashkm_numba.gpu.kernels.top_two import SLOTS, read_top_two, reset_top_two, track_top_two
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
 from flashkm_numba.gpu.plan import Screen
-from flashkm_numba.gpu.ptx import load2, load4
+from flashkm_numba.gpu.ptx import load2, load4, store2
 from flashkm_numba.interface import Array
 
 # A thread's notes on each of its rows, in a local array `notes[n_rows, NOTES]` of int32.
@@ -170,16 +170,18 @@ def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
                     track_top_two(tracker, r, scores, 2 * SLOTS * pair, group)
 
     @device
-    def finish_rows(operands: Operands, job: Job, notes: Array, tracker: Array) -> None:
+    def finish_rows(operands: Operands, job: Job, tracker: Array) -> None:
         if collecting:
             return
+        # Every lane of a quad learns every result, and lane r writes that of row r.
+        mine, result = cuda.laneid & 3, (int32(0), int32(0), int32(0))
         for r in range(n_rows):
             best, runner_up, position = read_top_two(tracker, r)
-            best, runner_up, label = team_top_two(best, runner_up, center_at(position), 4, ALL_LANES)
-            if cuda.laneid & 3 == 0 and place_in_tile(r) < job.n_rows:
-                row = uint32(job.first + place_in_tile(r))
-                operands.labels[row] = label
-                operands.top_two[row, 0] = best
-                operands.top_two[row, 1] = runner_up
+            merged = team_top_two(best, runner_up, center_at(position), 4, ALL_LANES)
+            result = merged if mine == r else result
+        if mine < n_rows and place_in_tile(mine) < job.n_rows:
+            row = uint32(job.first + place_in_tile(mine))
+            store2(operands.top_two, (row, 0), (result[0], result[1]))
+            operands.labels[row] = result[2]
 
     return begin_rows, load_fragments, start_scores, absorb_scores, finish_rows

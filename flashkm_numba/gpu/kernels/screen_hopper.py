@@ -18,10 +18,11 @@ from flashkm_numba.gpu.kernels.common import Batch, device, specialized
 from flashkm_numba.gpu.kernels.doubts import Doubts
 from flashkm_numba.gpu.kernels.screen import NOTES, Job, Operands, scheduling, steps
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
+from flashkm_numba.gpu.kernels.warp import ALL_LANES
 from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.interface import Array
 
-_PRODUCER_REGISTERS = 32
+_PRODUCER_REGISTERS = 24
 _MOST_PREFETCHED = 1 << 18  # bytes of rows; more would push other blocks' rows out of L2
 
 
@@ -55,6 +56,9 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
         row_words = operands.n_chunks * (depth // 2)
         n_bytes = min(4 * job.n_rows * row_words, _MOST_PREFETCHED)
         ptx.bulk_prefetch(ptx.global_address(operands.words, job.first * row_words), n_bytes)
+        if job.n_rows > 1:  # whole pairs of rows, as the engine works in units of 16 bytes
+            info = ptx.global_address(operands.row_info, 2 * (job.first & -2))
+            ptx.bulk_prefetch(info, 8 * (job.n_rows & -2))
 
     @device
     def produce(operands: Operands, doubts: Doubts, batch: Batch, ring: int) -> None:
@@ -63,13 +67,14 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
             job = find_job(operands, doubts, batch, index)
             if not collecting and job.first_panel < job.end_panel:
                 prefetch_rows(operands, job)
-            n_chunks = operands.n_chunks
-            for stage in range(job.first_panel * n_chunks, job.end_panel * n_chunks):
+            stage = job.first_panel * operands.n_chunks
+            while stage < job.end_panel * operands.n_chunks:
                 ptx.barrier_wait(empty(ring, place), phase)
                 ptx.barrier_expect(full(ring, place), stage_bytes)
                 source = ptx.global_address(operands.panels, stage * stage_words)
                 ptx.bulk_copy(ring + place * stage_bytes, source, stage_bytes, full(ring, place))
                 place, phase = next_turn(place, phase)
+                stage += 1
 
     @device
     def release_stage(ring: int, place: int) -> None:
@@ -77,37 +82,55 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
             ptx.barrier_arrive(empty(ring, place))
 
     @device
+    def multiply_panel(
+        operands: Operands, notes: Array, upcoming: Array, scores: Array, ring: int, place: int,
+        phase: int,
+    ) -> tuple[int, int]:  # fmt: skip
+        """Go through a panel's stages, the first of which has landed.
+
+        Long rows don't fit in registers, so each chunk of them is fetched during the one before.
+        """
+        fragments = cuda.local.array((2, n_words), uint32)
+        chunk = int32(0)
+        while True:
+            # A plain copy would be moved in between the wgmmas, which would then run one by one.
+            for r in range(2):
+                for i in range(n_words):
+                    word = upcoming[r, i]
+                    fragments[r, i] = word if resident else ptx.opaque_copy(word, chunk >> 31)
+            start_multiply(scores, fragments, uint32(ring + place * stage_bytes))
+            if not resident:
+                chunk = int32(chunk + 1 if chunk + 1 < operands.n_chunks else 0)
+                load_fragments(operands, notes, chunk, upcoming)
+            wait_for_multiply(scores)
+            release_stage(ring, place)
+            place, phase = next_turn(place, phase)
+            if chunk == 0:
+                return place, phase
+            ptx.barrier_wait(full(ring, place), phase)
+
+    @device
     def consume(operands: Operands, doubts: Doubts, batch: Batch, shared: Array, ring: int) -> None:
         notes = cuda.local.array((2, NOTES), int32)
-        fragments = cuda.local.array((2, n_words), uint32)
         upcoming = cuda.local.array((2, n_words), uint32)
         scores = cuda.local.array((2, n_scores), float32)
         tracker = cuda.local.array((2, TRACKER_SIZE), int32)
-        n_chunks = int32(1 if resident else operands.n_chunks)
-        place, phase = int32(0), int32(0)
-        for index in range(cuda.blockIdx.x, count_jobs(operands, doubts), cuda.gridDim.x):
+        # Registers are scarce, and a `range` would keep two 64-bit counters in them.
+        place, phase, index = int32(0), int32(0), int32(cuda.blockIdx.x)
+        while index < count_jobs(operands, doubts):
             job = find_job(operands, doubts, batch, index)
-            if job.first_panel == job.end_panel:
+            index, panel = int32(index + cuda.gridDim.x), job.first_panel
+            if panel == job.end_panel:
                 continue
             begin_rows(operands, doubts, job, notes, tracker)
             load_fragments(operands, notes, 0, upcoming)
-            for panel in range(job.first_panel, job.end_panel):
+            while panel < job.end_panel:
                 ptx.barrier_wait(full(ring, place), phase)
                 start_scores(shared, place * stage_words, notes, scores)
-                for chunk in range(n_chunks):
-                    if chunk > 0:
-                        ptx.barrier_wait(full(ring, place), phase)
-                    for word in range(n_words):
-                        fragments[0, word], fragments[1, word] = upcoming[0, word], upcoming[1, word]
-                    start_multiply(scores, fragments, uint32(ring + place * stage_bytes))
-                    if not resident:
-                        following = chunk + 1 if chunk + 1 < n_chunks else 0
-                        load_fragments(operands, notes, following, upcoming)
-                    wait_for_multiply(scores)
-                    release_stage(ring, place)
-                    place, phase = next_turn(place, phase)
+                place, phase = multiply_panel(operands, notes, upcoming, scores, ring, place, phase)
                 absorb_scores(doubts, job, panel, notes, scores, tracker)
-            finish_rows(operands, job, notes, tracker)
+                panel = int32(panel + 1)
+            finish_rows(operands, job, tracker)
 
     @cuda.jit(launch_bounds=(screen.threads, 1))
     def flash_assign_hopper(operands: Operands, doubts: Doubts, batch: Batch) -> None:
@@ -119,7 +142,8 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
                 ptx.barrier_init(empty(ring, place), n_warps)
             ptx.copy_engine_fence()
         cuda.syncthreads()
-        if cuda.threadIdx.x >= 32 * n_warps:
+        # The shuffle shows the compiler that a warp's lanes all take the same branch.
+        if cuda.shfl_sync(ALL_LANES, cuda.threadIdx.x, 0) >= 32 * n_warps:
             give_registers()
             if cuda.threadIdx.x == 32 * n_warps:
                 produce(operands, doubts, batch, ring)

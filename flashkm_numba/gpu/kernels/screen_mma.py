@@ -84,6 +84,6 @@ def mma_kernel(screen: Screen, collecting: bool) -> Any:
                         start_scores(shared, 0, notes, scores)
                     multiply(scores, fragments, shared)
                 absorb_scores(doubts, job, panel, notes, scores, tracker)
-            finish_rows(operands, job, notes, tracker)
+            finish_rows(operands, job, tracker)
 
     return flash_assign_mma

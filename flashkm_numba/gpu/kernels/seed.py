@@ -49,9 +49,7 @@ def try_kernel(dtype: str) -> Any:
     read = reader(dtype)
 
     @device
-    def load_slab(
-        points: Array, rows: Array, n_rows: int, first_feature: int, slab: Array
-    ) -> None:
+    def load_slab(points: Array, rows: Array, n_rows: int, first_feature: int, slab: Array) -> None:
         across, down = cuda.threadIdx.x % _SLAB, cuda.threadIdx.x // _SLAB
         feature = min(first_feature + across, points.shape[1] - 1)
         for i in range((n_rows + SEED_RUN // _SLAB - 1) // (SEED_RUN // _SLAB)):
@@ -145,7 +143,9 @@ def _find_row(seeding: Seeding, problem: int, winner: int, target: float) -> int
     _, first, last = entry(seeding.runs, run)
     for base in range(first, last, 32):
         place = min(base + cuda.laneid, last - 1)
-        weight = per_row(seeding.weights, _row_at(seeding, place)) if base + cuda.laneid < last else 0.0
+        weight = (
+            per_row(seeding.weights, _row_at(seeding, place)) if base + cuda.laneid < last else 0.0
+        )
         term = product(weight, seeding.distances[winner, place])
         total, found = _advance(total, term, weight > 0, target)
         if found >= 0:

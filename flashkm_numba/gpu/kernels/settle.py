@@ -13,8 +13,10 @@ from flashkm_numba.exact import product
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import (
     Batch,
+    Storage,
     device,
     is_running,
+    quad_reader,
     reader,
     specialized,
     stretch,
@@ -40,6 +42,7 @@ from flashkm_numba.interface import Array
 from flashkm_numba.rules import add_square
 
 TEAM = 8  # lanes that share one float32 distance
+_AHEAD = 4  # loads of each row that a lane has in flight
 _NO_LABEL = 2**31 - 1
 
 
@@ -50,9 +53,9 @@ def is_clear(best: Any, runner_up: Any, n_features: int) -> bool:
 
 
 @cache
-def _rivalry(dtype: str) -> tuple[Any, Any]:
+def _rivalry(storage: Storage, center_storage: Storage) -> tuple[Any, Any]:
     """`challenge_roughly` and `challenge_exactly`: one more center against the best so far."""
-    read = reader(dtype)
+    read, read4, read_center4 = reader(storage.dtype), *map(quad_reader, (storage, center_storage))
 
     @device
     def challenge_roughly(
@@ -60,9 +63,13 @@ def _rivalry(dtype: str) -> tuple[Any, Any]:
     ) -> tuple[Any, Any, int]:
         """A whole team calls this. An overflow counts as the largest float32."""
         distance = float32(0)
-        for feature in range(cuda.laneid % TEAM, points.shape[1], TEAM):
-            gap = float32(read(points, row, feature) - centers[uint64(center), uint64(feature)])
-            distance += gap * gap
+        for first in range(4 * (cuda.laneid % TEAM), points.shape[1], 4 * TEAM * _AHEAD):
+            for i in range(_AHEAD):
+                feature = first + 4 * TEAM * i
+                x, c = read4(points, row, feature), read_center4(centers, center, feature)
+                for j in range(4):
+                    gap = float32(x[j] - c[j]) if feature + j < points.shape[1] else float32(0)
+                    distance += gap * gap
         distance = min(team_sum(distance, TEAM, team_mask(TEAM)), float32(3.4e38))
         runner_up = min(runner_up, max(best, distance))
         return min(best, distance), runner_up, (int32(center) if distance < best else label)
@@ -85,9 +92,9 @@ def _rivalry(dtype: str) -> tuple[Any, Any]:
 
 
 @specialized
-def settle_kernel(dtype: str) -> Any:
+def settle_kernel(storage: Storage, center_storage: Storage) -> Any:
     """A team for each doubt, which compares only its candidates."""
-    challenge_roughly, challenge_exactly = _rivalry(dtype)
+    challenge_roughly, challenge_exactly = _rivalry(storage, center_storage)
 
     @cuda.jit
     def settle(
@@ -126,9 +133,9 @@ def settle_kernel(dtype: str) -> Any:
 
 
 @specialized
-def scan_kernel(dtype: str) -> Any:
+def scan_kernel(storage: Storage, center_storage: Storage) -> Any:
     """A block for each hard row, which compares all centers."""
-    challenge_roughly, challenge_exactly = _rivalry(dtype)
+    challenge_roughly, challenge_exactly = _rivalry(storage, center_storage)
 
     @device
     def across_warps(board: Array, value: float) -> float:

@@ -57,9 +57,13 @@ def rank_moves(spans: Array, batch: Batch, sort: Sort) -> None:
         new, old = sort.labels[row], sort.previous[row]
         changed = new != old and warp_first + cuda.laneid < last
         if cuda.any_sync(ALL_LANES, changed):
-            arrival = take_ticket(sort.counts, _bucket(sort.replicas, base + new) if changed else -1)
+            arrival = take_ticket(
+                sort.counts, _bucket(sort.replicas, base + new) if changed else -1
+            )
             leaves = changed and old >= 0
-            departure = take_ticket(sort.counts, _bucket(sort.replicas, base + old) if leaves else -1)
+            departure = take_ticket(
+                sort.counts, _bucket(sort.replicas, base + old) if leaves else -1
+            )
             if changed:
                 sort.ranks[row, 0], sort.ranks[row, 1] = arrival, departure
                 n_changed += 1

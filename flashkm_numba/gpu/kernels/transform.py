@@ -29,7 +29,9 @@ def transform_kernel(dtype: str, metric: int) -> Any:
         if feature + across < points.shape[1]:
             for i in range(_EACH):
                 at = down + _SIDE * i
-                tiles[0, at, across] = read(points, min(row + at, len(points) - 1), feature + across)
+                tiles[0, at, across] = read(
+                    points, min(row + at, len(points) - 1), feature + across
+                )
                 tiles[1, at, across] = centers[min(center + at, len(centers) - 1), feature + across]
         cuda.syncthreads()
 
@@ -55,7 +57,10 @@ def transform_kernel(dtype: str, metric: int) -> Any:
                         totals[i, j] += product(x, c) if angular else product(x - c, x - c)
         for i in range(_EACH):
             for j in range(_EACH):
-                row, center = row_tile * TILE + down + _SIDE * i, center_tile * TILE + across + _SIDE * j
+                row, center = (
+                    row_tile * TILE + down + _SIDE * i,
+                    center_tile * TILE + across + _SIDE * j,
+                )
                 if row < len(points) and center < len(centers):
                     distances[row, center] = (
                         angular_distance(metric, squared_lengths[i], totals[i, j])
