@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from lessons import course
+from lessons.l03_scatter_atomics import solution as atomics
 from lessons.lab.device import RealGpu
 from lessons.lab.gpu import EmulatedGpu
 from lessons.lab.runs import measure, run
@@ -56,14 +56,6 @@ def the_strategy_suits_the_shape(work: ModuleType) -> str:
     return f"Five shapes get the right strategy, and {wide}, which does not fit, the right sums."
 
 
-def scatter_atomics() -> Callable[..., Any]:
-    """Lesson 3's update, which the others are measured against."""
-    lesson = course.lesson(3)
-    stage = next(stage for stage in lesson.stages if stage.task.ladder == UPDATE.ladder)
-    function: Callable[..., Any] = getattr(lesson.solution, stage.function)
-    return function
-
-
 def race(stages: Mapping[str, Callable[..., Any]], cases: Sequence[Case]) -> dict[str, float]:
     """Check and time update stages on each case. The keys read `case: stage (ms)`."""
     times = {}
@@ -82,7 +74,7 @@ def strategies(_: RealGpu, solution: ModuleType) -> dict[str, float]:
         for n_points, n_features in ((2**18, 128), (2**22, 3))
         for data in ("gaussian", "skewed")
     ]
-    return race({"global atomics": scatter_atomics(), "private buckets": solution.update}, cases)
+    return race({"global atomics": atomics.update, "private buckets": solution.update}, cases)
 
 
 _SCATTER = "    scatter(points, labels, own_sums, own_counts)\n"

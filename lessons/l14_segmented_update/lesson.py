@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lessons.l03_scatter_atomics import solution as atomics
 from lessons.l12_contention import solution as buckets
-from lessons.l12_contention.lesson import race, scatter_atomics
+from lessons.l12_contention.lesson import race
 from lessons.lab.device import RealGpu
 from lessons.lab.gpu import EmulatedGpu
 from lessons.lab.runs import measure, run
@@ -67,7 +68,7 @@ def the_same_bits_in_any_order(work: ModuleType) -> str:
 def all_strategies(_: RealGpu, solution: ModuleType) -> dict[str, float]:
     """The shapes that the ladder leaves out: many clusters with skew, and short rows."""
     stages = {
-        "global atomics": scatter_atomics(),
+        "global atomics": atomics.update,
         "private buckets": buckets.update,
         "segments": solution.update,
     }
@@ -106,11 +107,9 @@ LESSON = Lesson(
     mistakes=[
         Mistake(
             "places taken for points",
-            {
-                "values[i] = points[uint32(order[place]), feature]": "values[i] = points[place, feature]"
-            },
+            {"points[uint32(order[place]), feature]": "points[place, feature]"},
             symptom=r"sums\[\d+, \d+\] is .* should be",
-            hint="Is each value added once, and whole? A segment must not reach beyond its run, and "
+            hint="Is each value added once, and whole? A segment must end with its run, and "
             "in fixed point every limb needs its digit.",
         ),
         Mistake(
