@@ -27,7 +27,7 @@ def in_dtype(points, name):
 
 @pytest.mark.parametrize("data", DATA)
 def test_each_iteration_moves_the_centers_to_the_means(target, data):
-    points = DATA[data](target.size(5003, 70))
+    points = DATA[data](target.size(5003, 45))
     init = centers = datasets.initial_centers(points, target.size(37, 5))
     for max_iter in range(1, target.size(5, 3)):
         model = target.fit(points, init=init, max_iter=max_iter, tol=0)

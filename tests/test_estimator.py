@@ -112,7 +112,7 @@ def test_a_refused_fit_names_the_cause_and_changes_nothing(options, weights, cau
     model = KMeans.from_centers(np.eye(2)).set_params(**{"init": "k-means++", **options})
     with pytest.raises(ValueError, match=cause):
         model.fit(POINTS, sample_weight=weights)
-    assert model.predict(np.eye(2)).tolist() == [0, 1]
+    assert (model.n_features_in_, model.cluster_centers_.tolist()) == (2, [[1, 0], [0, 1]])
 
 
 @pytest.mark.parametrize("method", ["predict", "transform", "score"])

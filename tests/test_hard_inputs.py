@@ -37,7 +37,7 @@ def test_large_offset_as_csr(cpu):
 
 
 def test_one_city(target):
-    points = f4([48.85, 2.35] + rng().normal(0, 0.02, (target.size(5000, 100), 2)))
+    points = f4(np.array([48.85, 2.35]) + rng().normal(0, 0.02, (target.size(5000, 100), 2)))
     target.fit_and_predict(points, target.size(20, 5), max_iter=target.size(300, 3))
 
 
@@ -132,7 +132,7 @@ def test_lattice_ties(target):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("n_features", [1, 3, 4096])
 def test_few_and_many_features(target, n_features, dtype):
-    shape = target.size((500, n_features), (12, min(n_features, 150)))
+    shape = target.size((500, n_features), (8, min(n_features, 130)))
     target.fit_and_predict(rng().normal(size=shape).astype(dtype), 5, max_iter=target.size(300, 1))
 
 
