@@ -171,9 +171,9 @@ def dask(
     n_clusters: int = 256,
 ) -> None:
     """Two worker processes, beside dask-ml, which `peer_python` must be able to import."""
-    script, seconds = str(Path(__file__).with_name("scale_cluster.py")), {}
+    shape, seconds = [str(n_points), str(n_features), str(n_clusters)], {}
     for library, python in (("flashkm_numba", sys.executable), ("dask_ml.cluster", peer_python)):
-        command = [python, "-P", script, library, *map(str, (n_points, n_features, n_clusters))]
+        command = [python, "-m", "benchmarks.scale_cluster", library, *shape]
         seconds[library] = json.loads(subprocess.check_output(command))
         print(f"{library}: {seconds[library]:.3f} s an iteration")
     print(f"{seconds['dask_ml.cluster'] / seconds['flashkm_numba']:.1f} x faster")

@@ -29,6 +29,11 @@ def _is_a(array: Any, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dask(array: Any) -> bool:
+    """Such an array counts as NumPy's, and passes `to_host`, `unwrap` and `wrap` as it is."""
+    return _is_a(array, "dask.array", "Array")
+
+
 def kind_of(array: Any) -> Kind:
     """Anything that is neither a tensor nor a CuPy array counts as NumPy's."""
     if type(array) is np.ndarray:

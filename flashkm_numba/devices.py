@@ -128,6 +128,10 @@ def backend_for(
     """The back end for a job of about `n_distances` distances from these validated points."""
     if kind.gpu is not None:
         return open_gpu(kind.gpu)
+    if arrays.is_dask(points):
+        from flashkm_numba.sources.coordinator import Coordinator
+
+        return nullcontext(Coordinator(device, points))
     if device.startswith("cuda"):
         if issparse(points):
             raise ValueError(f'Sparse X needs device="cpu" or "auto", got device={device!r}.')

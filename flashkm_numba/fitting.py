@@ -166,6 +166,9 @@ def _together(single: _Fitter) -> Iterator[Run]:
 
 def _same_partition(run: Run, other: Run) -> bool:
     """Whether the labels are the other's under new names, so that only rounding differs."""
+    ours, theirs = (np.sort(each.sizes[each.sizes > 0]) for each in (run, other))
+    if len(ours) == len(theirs) and (ours != theirs).any():
+        return False  # which spares fetching the labels from a GPU or a cluster
     labels, others = (np.asarray(arrays.to_host(each.labels)) for each in (run, other))
     names = np.zeros(len(run.sizes), others.dtype)
     names[labels] = others

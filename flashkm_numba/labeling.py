@@ -85,6 +85,10 @@ class Codebook:
         """The distance from every point to every center."""
         with self._meet(X) as meeting:
             backend, rows = meeting.backend, meeting.rows
+            if arrays.is_dask(rows.points):
+                shape = rows.points.chunks[0], len(meeting.centers)
+                meta = np.empty_like(rows.points._meta, meeting.centers.dtype)
+                return rows.points.map_blocks(self.table, chunks=shape, meta=meta)
             points = sources.on_device(rows.points, backend)
             checked_survey(backend.block(points, None, rows.starts), fitting=False)
             return meeting.wrap(backend.transform(points, meeting.centers, self.metric))

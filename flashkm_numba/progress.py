@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from flashkm_numba.interface import Indices, Model, Source
-from flashkm_numba.sources import ChunkedSource
+from flashkm_numba.sources.merging import ChunkedSource
+from flashkm_numba.sources.streamed import StreamedSource
 
 Watch = Callable[[Model, Indices], None]
 
@@ -32,6 +33,7 @@ def _watching_chunks(source: Any, title: str | None, max_iter: int) -> Iterator[
         with ExitStack() as bars:
             if title:
                 show = bars.enter_context(progress_bar(source, title, max_iter))
+            if title and isinstance(source, StreamedSource):
                 bars.enter_context(_chunk_bar(source))
             yield watch
     except BaseException as error:
@@ -45,7 +47,7 @@ def _watching_chunks(source: Any, title: str | None, max_iter: int) -> Iterator[
 
 
 @contextmanager
-def _chunk_bar(source: ChunkedSource) -> Iterator[None]:
+def _chunk_bar(source: StreamedSource) -> Iterator[None]:
     """Count the chunks of the pass that is under way."""
     from tqdm.auto import tqdm
 

@@ -90,6 +90,17 @@ def _is_real(dtype: np.dtype[Any]) -> bool:
     return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
+def _in_whole_rows(array: Any) -> Any:
+    """A Dask array whose blocks have a known number of rows, not zero, and all the features."""
+    if not _is_real(array.dtype):
+        raise ValueError(f"X must hold real numbers, got dtype {array.dtype}.")
+    if np.isnan(array.size):
+        array = array.copy().compute_chunk_sizes()
+    if array.ndim != 2 or array.size == 0:
+        return array
+    return array.rechunk((tuple(n for n in array.chunks[0] if n), -1))
+
+
 def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
     """Real numbers of any shape, as NumPy, CuPy or CSR. Such arrays pass without a copy."""
     array = arrays.unwrap(value, kind)
@@ -99,6 +110,8 @@ def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
         return array
     if type(array) in (np.ndarray, np.memmap) and _is_real(array.dtype):
         return array
+    if name == "X" and arrays.is_dask(array):
+        return _in_whole_rows(array)
     array = check_array(
         array,
         accept_sparse="csr",

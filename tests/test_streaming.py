@@ -26,9 +26,9 @@ ROOMY = 2**40
 
 @contextmanager
 def streamed(chunk_rows, n_resident=0, labels_travel=True, spare_bytes=0):
-    """Cut any array this way, whatever its size."""
+    """Cut any array this way, whatever its size; with None for `chunk_rows`, not at all."""
     with pytest.MonkeyPatch.context() as patch:
-        plan = Plan(chunk_rows, n_resident, labels_travel, spare_bytes)
+        plan = chunk_rows and Plan(chunk_rows, n_resident, labels_travel, spare_bytes)
         patch.setattr(budget, "plan_chunks", lambda *_: plan)
         yield
 

@@ -11,9 +11,9 @@ from flashkm_numba.interface import Array, Backend
 Visit = Callable[[int, Array, Array | None, Array | None], None]  # chunk, points, weights, labels
 
 
-def device_dtype(dtype: np.dtype[Any], backend: Backend) -> np.dtype[Any]:
-    """The dtype in which the back end reads rows of this one."""
-    if backend.name == "cpu" and dtype.name == "bfloat16":
+def device_dtype(dtype: np.dtype[Any], backend_name: str) -> np.dtype[Any]:
+    """The dtype in which that back end reads rows of this one."""
+    if backend_name == "cpu" and dtype.name == "bfloat16":
         return np.dtype(np.float32)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
@@ -21,14 +21,14 @@ def device_dtype(dtype: np.dtype[Any], backend: Backend) -> np.dtype[Any]:
 def is_copied(points: Array, backend: Backend) -> bool:
     """Whether `on_device` has to copy."""
     return isinstance(points, np.ndarray) and (
-        backend.name != "cpu" or device_dtype(points.dtype, backend) != points.dtype
+        backend.name != "cpu" or device_dtype(points.dtype, "cpu") != points.dtype
     )
 
 
 def on_device(points: Array, backend: Backend) -> Array:
     """Validated points where, and as, the back end can read them; a copy only if they are not."""
     if is_copied(points, backend):
-        return backend.upload(points, device_dtype(points.dtype, backend))
+        return backend.upload(points, device_dtype(points.dtype, backend.name))
     return points
 
 

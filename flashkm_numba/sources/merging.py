@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
+from flashkm_numba.interface import Array, Backend, Model, Strays
 from flashkm_numba.validate import Rows
 
 EMPTY_SURVEY = np.inf, 0.0, np.inf, 0.0
@@ -18,6 +18,11 @@ def merge_surveys(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArr
     return np.where(is_least, np.minimum(one, other), np.maximum(one, other))
 
 
+def shifted(strays: Strays, n_before: int) -> Strays:
+    """A chunk's strays, numbered within their problem, of which this many rows come before it."""
+    return strays._replace(indices=strays.indices + n_before)
+
+
 def merge_strays(one: Strays, other: Strays, count: int) -> Strays:
     """The `count` farthest of both. Their indices must count from the same row."""
     both = Strays._make(np.concatenate(columns) for columns in zip(one, other, strict=True))
@@ -25,23 +30,14 @@ def merge_strays(one: Strays, other: Strays, count: int) -> Strays:
     return Strays._make(column[order] for column in both)
 
 
-def chunk_sizes(backend: Backend, labels: Array, starts: Indices, model: Model) -> Indices:
-    """`Source.sizes` for one chunk. Counting needs no points, so a byte stands in for each."""
-    block = backend.block(backend.zeros((len(labels), 1), np.uint8), None, starts)
-    block.labels = labels
-    return block.sizes(model)
-
-
 class ChunkedSource(ABC):
     """An `interface.Source` whose every pass takes long enough to be worth watching."""
 
     burst = 1
-    n_chunks: int
 
     def __init__(self, rows: Rows, backend: Backend) -> None:
         self.backend, self.starts = backend, rows.starts
         self.n_features, self.weighted = rows.points.shape[1], rows.weights is not None
-        self.on_chunk: Callable[[], object] = lambda: None  # called as a pass finishes each
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba import exact
+from flashkm_numba import arrays, exact
 from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
 from flashkm_numba.sources.budget import Plan
 from flashkm_numba.sources.feeds import Feed, InPlace, check_file, device_dtype, on_device
 from flashkm_numba.sources.merging import (
     EMPTY_SURVEY,
     ChunkedSource,
-    chunk_sizes,
     merge_strays,
     merge_surveys,
+    shifted,
 )
 from flashkm_numba.validate import Rows
 
@@ -70,12 +70,13 @@ class StreamedSource(ChunkedSource):
 
     def __init__(self, rows: Rows, backend: Backend, plan: Plan) -> None:
         super().__init__(rows, backend)
-        self.dtype = device_dtype(rows.points.dtype, backend)
+        self.dtype = device_dtype(rows.points.dtype, backend.name)
         self._points, self._weights, self._plan = rows.points, rows.weights, plan
         n_points, step = len(rows.points), plan.chunk_rows
         ranges = [slice(first, min(first + step, n_points)) for first in range(0, n_points, step)]
         self._chunks = [Chunk.of(each, rows.starts) for each in ranges]
         self.n_chunks = len(ranges)
+        self.on_chunk: Callable[[], object] = lambda: None  # called as a pass finishes each
         self._feed = _open_feed(rows, backend, ranges, plan)
         self.labels: Array = None  # until a pass needs them
 
@@ -100,6 +101,12 @@ class StreamedSource(ChunkedSource):
 
     def forget(self) -> None:
         self.labels = None
+
+    def copy_labels(self, labels: Array) -> None:
+        """Go on from these labels, which may be on either device."""
+        self.labels = self._feed.new_labels()
+        on_host = isinstance(self.labels, np.ndarray)
+        self.labels[:] = arrays.to_host(labels) if on_host else on_device(labels, self.backend)
 
     def survey(self) -> NDArray[np.float64]:
         survey = np.tile(EMPTY_SURVEY, (len(self.starts) - 1, 1))
@@ -137,8 +144,11 @@ class StreamedSource(ChunkedSource):
     def sizes(self, model: Model) -> Indices:
         backend, sizes = self.backend, np.zeros(len(model.centers), np.int64)
         for chunk in self._chunks:
-            labels, view = on_device(self.labels[chunk.rows], backend), chunk.view(model)
-            sizes[chunk.centers(model)] += chunk_sizes(backend, labels, chunk.starts, view)
+            # Counting needs no points, so a byte stands in for each.
+            stand_ins = backend.zeros((int(chunk.starts[-1]), 1), np.uint8)
+            block = backend.block(stand_ins, None, chunk.starts)
+            block.labels = on_device(self.labels[chunk.rows], backend)
+            sizes[chunk.centers(model)] += block.sizes(chunk.view(model))
         return sizes
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
@@ -150,8 +160,7 @@ class StreamedSource(ChunkedSource):
                 return
             for part, strays in block.strays(chunk.view(model), wanted).items():
                 p = first + part
-                n_before = max(chunk.rows.start - self.starts[p], 0)
-                strays = strays._replace(indices=strays.indices + n_before)
+                strays = shifted(strays, max(chunk.rows.start - self.starts[p], 0))
                 found[p] = merge_strays(found[p], strays, counts[p]) if p in found else strays
 
         self._pass(work)
@@ -171,8 +180,8 @@ class StreamedSource(ChunkedSource):
             from flashkm_numba.cpu.backend import CpuBackend
             from flashkm_numba.cpu.dense import DenseBlock
 
-            if device_dtype(points.dtype, cpu := CpuBackend()) == points.dtype:
-                whole = DenseBlock(cpu, points, self._weights, self.starts)
+            if device_dtype(points.dtype, "cpu") == points.dtype:
+                whole = DenseBlock(CpuBackend(), points, self._weights, self.starts)
                 whole.seeding_stores = False
                 return whole.plus_plus(sample, sample_starts, draws, starts)
         rows = np.arange(n_sampled) if sample is None else sample

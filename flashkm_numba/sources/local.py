@@ -1,0 +1,51 @@
+"""Rows that this process can read: one block if they fit, and streamed if not."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from flashkm_numba.interface import Array, Backend, Indices, Model, Source
+from flashkm_numba.sources import budget
+from flashkm_numba.sources.feeds import check_file, on_device
+from flashkm_numba.sources.merging import ChunkedSource
+from flashkm_numba.sources.streamed import StreamedSource
+from flashkm_numba.validate import Rows
+
+
+@contextmanager
+def open_local(
+    rows: Rows, backend: Backend, center_starts: Indices, memory_limit: int | None
+) -> Iterator[Source]:
+    """A source that keeps within the limit; None takes that from what is free."""
+    check_file(rows.points)
+    plan = budget.plan_chunks(rows, backend, int(center_starts[-1]), memory_limit)
+    if plan is None:
+        weights = None if rows.weights is None else on_device(rows.weights, backend)
+        yield backend.block(on_device(rows.points, backend), weights, rows.starts)
+        return
+    try:
+        with closing(StreamedSource(rows, backend, plan)) as source:
+            yield source
+    except BaseException as error:
+        # A notebook keeps the last traceback, whose frames would keep the buffers.
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def give_labels(source: Source, labels: Array) -> None:
+    """Let the source go on from a copy of these labels, which may be on either device."""
+    if isinstance(source, StreamedSource):
+        source.copy_labels(labels)
+    else:
+        source.labels = source.backend.upload(labels)
+
+
+def distances(source: Source, model: Model) -> Array:
+    """Each row's float64 distance to its labeled center, wherever the source has room for them."""
+    if isinstance(source, ChunkedSource):
+        return source.distances(model)
+    result = source.backend.zeros((int(source.starts[-1]),), np.float64)
+    source.measure(model, result)
+    return result

@@ -1,0 +1,91 @@
+"""What a Dask worker does with one block of rows.
+
+A task depends on its arguments alone and changes none of them, so Dask may run it anywhere, and
+again if its result is lost. Nothing here imports Dask.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flashkm_numba import arrays, devices, lloyd, rules, validate
+from flashkm_numba.interface import Array, Grid, Indices, Model, Source, Strays
+from flashkm_numba.sources import local
+from flashkm_numba.validate import Rows
+
+# What to find out about a block: something for each row, which stays on the worker, and something
+# small for the client. Either may be None.
+Question = Callable[[Source, Any], tuple[Array | None, Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all blocks of a pass share."""
+
+    question: Question
+    device: str
+    memory_limit: int | None
+    dtype: np.dtype[Any]
+    center_starts: Indices
+    centers: Array | None = None
+    metric: int = rules.EUCLIDEAN
+    grid: Grid | None = None
+
+
+def run(job: Job, block: Array, weights: Array | None, labels: Array | None) -> tuple[Any, Any]:
+    """Answer the job's question. What there is for each row comes in the block's kind of array."""
+    if block.dtype != job.dtype:  # the grid of the sums was chosen for the declared one
+        raise ValueError(f"X is declared as {job.dtype}, but has a block of {block.dtype}.")
+    with devices.following(block, job.device) as kind:
+        rows = Rows(validate.matrix(block, kind), np.array([0, block.shape[0]]), weights)
+        with (
+            devices.backend_for(job.device, kind, rows.points, 0) as backend,
+            local.open_local(rows, backend, job.center_starts, job.memory_limit) as source,
+        ):
+            model = None
+            if job.centers is not None:
+                centers = backend.upload(job.centers)
+                model = lloyd.new_model(backend, centers, job.center_starts, job.metric, job.grid)
+            if labels is not None:
+                local.give_labels(source, arrays.unwrap(labels, kind))
+            per_row, answer = job.question(source, model)
+            return None if per_row is None else arrays.wrap(per_row, kind), answer
+
+
+def survey(source: Source, _: None) -> tuple[None, Array]:
+    return None, source.survey()
+
+
+def sweep(source: Source, model: Model) -> tuple[Array, Indices]:
+    """The new labels, and a vector: the change in the sums, then the number of changed labels."""
+    source.sweep(model)
+    sums, progress = map(source.backend.download, (model.sums, model.progress))
+    return source.labels, np.append(sums, progress[0, rules.N_CHANGED])
+
+
+def label(source: Source, model: Model) -> tuple[Array, None]:
+    source.label(model)
+    return source.labels, None
+
+
+def measure(source: Source, model: Model) -> tuple[None, Indices]:
+    return None, source.measure(model)
+
+
+def distances(source: Source, model: Model) -> tuple[Array, None]:
+    return local.distances(source, model), None
+
+
+def strays(source: Source, model: Model, count: int) -> tuple[None, Strays]:
+    return None, source.strays(model, {0: count})[0]
+
+
+def plus_plus(source: Source, _: None, draws: Array, starts: Indices) -> tuple[None, Indices]:
+    return None, source.plus_plus(None, source.starts, draws, starts)
+
+
+def sizes(labels: Array, n_clusters: int) -> Indices:
+    """How many of these labels name each center. NumPy hands CuPy's arrays on to CuPy."""
+    return np.asarray(arrays.to_host(np.bincount(labels, minlength=n_clusters)), np.int64)
