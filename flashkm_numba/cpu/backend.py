@@ -14,11 +14,13 @@ from flashkm_numba.cpu.jit import round_up
 from flashkm_numba.cpu.packing import TILE
 from flashkm_numba.cpu.rows import STRIP
 from flashkm_numba.cpu.sparse import SparseBlock
+from flashkm_numba.cpu.sums import MOST_PRIVATE_SUMS
 from flashkm_numba.cpu.threads import cut, share, thread_count
 from flashkm_numba.exact import MAX_ROWS
 from flashkm_numba.interface import Indices, Model
 
 _CENTERS_PER_PIECE = 4
+_USUAL_LIMBS = 4  # for estimates made before the grid is known
 
 
 class CpuBackend:
@@ -46,6 +48,8 @@ class CpuBackend:
 
     def block(self, points: Any, weights: Any, starts: Indices) -> DenseBlock | SparseBlock:
         """A source for a NumPy array or a SciPy CSR matrix."""
+        if not isinstance(points, np.ndarray) and points.shape[0] <= STRIP:
+            points = points.toarray()  # one strip is smaller than the sparse block's own tables
         kind = DenseBlock if isinstance(points, np.ndarray) else SparseBlock
         return kind(self, points, weights, starts)
 
@@ -86,8 +90,10 @@ class CpuBackend:
     @staticmethod
     def fixed_bytes(n_centers: int, n_features: int, n_limbs: int) -> int:
         """The most working memory that a model and a dense block take, however few the rows."""
-        width, height = round_up(n_features, move.WARP), round_up(n_centers + 1, TILE)
+        width, height = round_up(n_features + 1, STRIP), round_up(n_centers + 1, TILE)
         model = n_centers * (8 * (n_limbs * (n_features + 1) + n_features) + 64)
-        codebook = n_centers * (10 * width + 64) + 2 * min(n_centers * height, SPARE_ENTRIES)
-        per_thread = width * (4 * 8 * STRIP + 2 * TILE) + height * (4 * TILE + 8 * STRIP + 17)
-        return model + codebook + 2 * TILE * width + thread_count() * (per_thread + 2**15)
+        codebook = n_centers * (26 * width + 64) + 2 * min(n_centers * height, SPARE_ENTRIES)
+        desk = width * (3 * 8 * STRIP + 6 * TILE + 32) + height * (4 * TILE + 8 * STRIP + 41)
+        n_tails = n_centers * max(n_limbs, _USUAL_LIMBS)
+        tails = 8 * max(n_tails * STRIP, min(n_tails * width, MOST_PRIVATE_SUMS))
+        return model + codebook + 2 * TILE * width + thread_count() * (desk + tails + 2**15)

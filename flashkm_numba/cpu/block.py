@@ -106,7 +106,7 @@ class Block(ABC):
 
             def work(remainders: range, worker: int, some: Indices = some) -> None:
                 for remainder in remainders:
-                    self._shift_rows(worker, some, (remainder, n_shares), *common)
+                    self._shift_rows(model, worker, some, (remainder, n_shares), *common)
 
             share(range(n_shares), cost, work)
 
@@ -182,7 +182,7 @@ class Block(ABC):
         """Label the rows of the problems that are wanted; None is all."""
 
     @abstractmethod
-    def _shift_rows(self, worker: int, *arguments: Any) -> None:
+    def _shift_rows(self, model: Model, worker: int, *arguments: Any) -> None:
         """Call the kernel that moves changed rows between sums."""
 
     @abstractmethod

@@ -51,6 +51,12 @@ def margin(norms: Any, radius: Any, norm: Any, blur: Any, limits: Limits) -> Any
 
 
 @inline
+def widest_margin(radius: Any, norm: Any, blur: Any, limits: Limits) -> Any:
+    """The `margin` for any two centers within this radius."""
+    return margin(2 * min(norm + radius, limits.norm), radius, norm, blur, limits)
+
+
+@inline
 def least_distance(score: Any, norm: Any, square: Any, blur: Any, limits: Limits) -> Any:
     """The center with this score is at least this far from the row."""
     rounded = simd.sqrt(max(square + score - square * (18 * _ROUNDOFF) - limits.haze, 0))

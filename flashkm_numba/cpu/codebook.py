@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba.bits import bits_float64, float64_bits
 from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.bounds import Limits
-from flashkm_numba.cpu.jit import inline, kernel, routine
+from flashkm_numba.cpu.jit import inline, kernel
 from flashkm_numba.cpu.packing import BLUR, N_FACTS, NORM, SPAN, TILE, Tiles, count_words, pack_tile
 from flashkm_numba.cpu.rows import STRIP, Rows, describe, load_row, new_line
 from flashkm_numba.cpu.screen import new_desk
@@ -26,9 +25,12 @@ from flashkm_numba.cpu.threads import (
 from flashkm_numba.interface import Indices
 
 HAZE = N_FACTS  # a fact that only centers have; see `bounds.Limits`
-_FACT_LANES = 8
-N_SAMPLES = 9  # the centers that a frame's median looks at
-_MOST_AVERAGED = 64
+FACT_LANES = 8
+_MOST_SAMPLES = 48
+_LARGEST_SCALE = 500  # as a power of two; its square must be finite
+
+# A center has moved since the last labeling, or only just before it, or has not for longer.
+MOVED, STOPPED, RESTING = 0, 1, 2
 
 
 class Codebook(NamedTuple):
@@ -38,63 +40,28 @@ class Codebook(NamedTuple):
     frames: Any  # float64 [n_problems, n_features + 1]; see `packing.pack_tile`
     exact: Any  # float64 [all centers, n_features]
     words: Any  # int32 [all centers, n_words]
-    facts: Any  # float32 [all centers, _FACT_LANES]; all zero until the center is first seen
-    moved: Any  # int8 [all centers]: whether it differs from the labeling before
+    facts: Any  # float32 [all centers, FACT_LANES]; all zero until the center is first seen
+    motion: Any  # int8 [all centers]: MOVED, STOPPED or RESTING
 
 
-@inline
-def _median(a: float, b: float, c: float) -> float:
-    return max(min(a, b), min(max(a, b), c))
+def choose_frames(centers: NDArray[Any], starts: Indices, angular: bool) -> NDArray[np.float64]:
+    """Each problem's shift and scale, from a sample of its centers.
 
-
-@routine
-def _ninther(x: Any) -> float:
-    """A median of three medians of three, which ignores up to three outliers."""
-    return _median(_median(x[0], x[3], x[6]), _median(x[1], x[4], x[7]), _median(x[2], x[5], x[8]))
-
-
-@routine
-def _farthest_feature(row: Any, middle: Any) -> float:
-    farthest = 0.0
-    for feature in range(len(middle)):
-        farthest = max(farthest, abs(row[feature] - middle[feature]))
-    return farthest
-
-
-@kernel
-def _choose_frames(centers: Rows, starts: Any, angular: bool, frames: Any, room: Any) -> None:
-    """Center each frame on the mean of those centers that are no outliers.
-
-    Any frame gives the same labels; a good one leaves fewer rows undecided.
+    Any frame gives the same labels; a good one leaves fewer rows undecided. The shift is the mean
+    of each feature's middle third, which ignores outliers.
     """
-    (samples, nine), n_features = room, centers.n_features
-    middle, row = samples[N_SAMPLES][:n_features], samples[0]
-    for problem in range(len(frames)):
-        first, n_clusters = starts[problem], starts[problem + 1] - starts[problem]
-        for i in range(N_SAMPLES):
-            load_row(centers, first + (2 * i + 1) * n_clusters // (2 * N_SAMPLES), samples[i])
-        size = 0.0
-        for feature in range(n_features):
-            for i in range(N_SAMPLES):
-                nine[i] = samples[i, feature]
-            frames[problem, feature] = middle[feature] = _ninther(nine)
-            size = max(size, abs(middle[feature]))
-        for i in range(N_SAMPLES):
-            nine[i] = _farthest_feature(samples[i], middle)
-        usual, count, widest = _ninther(nine), 1, 0.0
-        for center in range(first, first + n_clusters, 1 + n_clusters // _MOST_AVERAGED):
-            load_row(centers, center, row)
-            distance = _farthest_feature(row, middle)
-            widest = max(widest, distance)
-            if distance <= 3 * usual:
-                count += 1
-                for feature in range(n_features):
-                    frames[problem, feature] += row[feature]
-        for feature in range(n_features):
-            frames[problem, feature] /= count
-        size = size + usual if size + usual > 0 else widest
-        exponent = 0 if angular or size == 0 else (float64_bits(size) >> 52) - 1023
-        frames[problem, n_features] = bits_float64((1023 - max(exponent, -500)) << 52)
+    count = min(len(centers) // (len(starts) - 1), _MOST_SAMPLES)
+    firsts, trim = starts[:-1, None], count // 3
+    picks = firsts + (starts[1:, None] - firsts) * np.arange(count) // count
+    sample = centers[picks].astype(np.float64, copy=False)
+    frames = np.ones((len(picks), centers.shape[1] + 1))
+    if not angular:
+        sizes = np.sort(np.abs(sample).max(axis=2))
+        usual = np.where(sizes[:, count // 2] > 0, sizes[:, count // 2], sizes[:, -1])
+        frames[:, -1] = np.ldexp(1.0, np.minimum(-np.frexp(usual)[1], _LARGEST_SCALE))
+    sample.sort(axis=1)
+    frames[:, :-1] = sample[:, trim : count - trim].sum(axis=1) / (count - 2 * trim)
+    return frames
 
 
 @inline
@@ -137,8 +104,11 @@ def _round_centers(
         frame, count = book.frames[pieces[p, PROBLEM]], 0
         for center in range(pieces[p, START], pieces[p, STOP]):
             load_row(centers, center, line)
-            book.moved[center], indices[count] = _take_in(line, book, center), center
-            count += book.moved[center]
+            if _take_in(line, book, center):
+                book.motion[center], indices[count] = MOVED, center
+                count += 1
+            else:
+                book.motion[center] = min(book.motion[center] + 1, RESTING)
         pack_tile(centers, indices, count, frame, False, room, words, facts)
         for lane in range(count):
             center = indices[lane]
@@ -150,11 +120,17 @@ def _round_centers(
 
 
 @inline
-def find_limits(center_facts: Any) -> Limits:
-    """The worst case among these centers."""
-    worst = simd.fill(0, np.float32, _FACT_LANES)
+def worst_facts(center_facts: Any) -> Any:
+    """The largest of each fact among these centers, as a vector."""
+    worst = simd.fill(0, np.float32, FACT_LANES)
     for label in range(len(center_facts)):
-        worst = max(worst, simd.load(center_facts, (label, 0), _FACT_LANES))
+        worst = max(worst, simd.load(center_facts, (label, 0), FACT_LANES))
+    return worst
+
+
+@inline
+def to_limits(worst: Any) -> Limits:
+    """What the bounds need of `worst_facts`."""
     return Limits(simd.lane(worst, NORM), simd.lane(worst, BLUR), simd.lane(worst, HAZE))
 
 
@@ -166,18 +142,16 @@ class CodebookKeeper:
         self.centers, self._rows, self._angular = centers, describe(centers), angular
         self.book = Codebook(
             starts,
-            np.empty((len(starts) - 1, n_features + 1)),
+            choose_frames(centers, starts, angular),
             np.empty((n_centers, n_features)),
             np.empty((n_centers, count_words(n_features)), np.int32),
-            np.zeros((n_centers, _FACT_LANES), np.float32),
+            np.zeros((n_centers, FACT_LANES), np.float32),
             np.zeros(n_centers + TILE, np.int8),
         )
         self.pieces = cut(starts, TILE)
         self.most_clusters = most = longest(starts)
         self.desks = PerWorker(lambda: new_desk(most, n_features))
         self._lines = PerWorker(lambda: new_line(n_features))
-        room = np.empty((N_SAMPLES + 1, n_features + STRIP)), np.empty(N_SAMPLES)
-        _choose_frames(self._rows, starts, angular, self.book.frames, room)
 
     def update(self, wanted: Any = None) -> None:
         """Take in the centers of the problems that are wanted; None is all."""

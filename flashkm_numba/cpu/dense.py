@@ -1,5 +1,6 @@
 """A block of dense rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from flashkm_numba.cpu.assign import assign_directly
 from flashkm_numba.cpu.block import Block, survey_array
 from flashkm_numba.cpu.dense_trials import DenseTrials
 from flashkm_numba.cpu.distances import GROUP, measure_pieces, transform_pieces
-from flashkm_numba.cpu.jit import round_up
+from flashkm_numba.cpu.jit import record, round_up
 from flashkm_numba.cpu.plus_plus import Seeding
-from flashkm_numba.cpu.rows import STRIP, describe, new_line, new_strip
+from flashkm_numba.cpu.rows import STRIP, describe, new_strip
 from flashkm_numba.cpu.screening import Screening, pack_cost, score_cost
-from flashkm_numba.cpu.sums import Changes, shift_dense_rows
+from flashkm_numba.cpu.sums import Changes, new_tables, shift_dense_rows
 from flashkm_numba.cpu.threads import PerWorker, count_rows, longest, select, share
 from flashkm_numba.interface import Backend, Indices, Model
 
@@ -30,6 +31,10 @@ def _fills_tiles(starts: Indices) -> bool:
 def _direct_cost(n_clusters: float, n_features: int) -> float:
     """About how many cycles it takes to label one row without the screen."""
     return 5 + n_features / 3 + (n_clusters + 1) * (n_features + 3) / STRIP
+
+
+def _is_running(model: Model) -> bool:
+    return bool(model.progress[0, rules.STATE] == rules.RUNNING)
 
 
 def _is_mapped(array: Any) -> bool:
@@ -50,7 +55,7 @@ class DenseBlock(Block):
         self.seeding_stores = not _is_mapped(points)  # may k-means++ keep its sample, rounded?
         self._rows = describe(points)
         self._strips = PerWorker(lambda: new_strip(points.shape[1]))
-        self._lines = PerWorker(lambda: new_line(points.shape[1]))
+        self._tables: dict[int, tuple[Any, Any, Any]] = {}  # by worker, for the present model
         self._screening: Screening | None = None
 
     @property
@@ -59,6 +64,24 @@ class DenseBlock(Block):
 
     def take(self, indices: Indices) -> NDArray[Any]:
         return np.ascontiguousarray(self.points[indices])
+
+    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
+        """In a small fit Python takes longer than the kernels, so their calls are replayed."""
+        if len(self.starts) > 2:
+            return step
+        calls: list[Callable[[], Any]] = []
+
+        def replay() -> None:
+            model = self._labeled_by
+            if model is None or not (self._screening and self._screening.is_monotonous):
+                step()
+            elif not calls:
+                calls.extend(record(step) if _is_running(model) else ())
+            elif _is_running(model):
+                for call in calls:
+                    call()
+
+        return replay
 
     def transform(self, centers: NDArray[Any], metric: int, out: NDArray[Any]) -> None:
         """Write the distance from each row to each center."""
@@ -78,6 +101,7 @@ class DenseBlock(Block):
         is_known, is_fresh = model is self._labeled_by, self._labels is None
         self._labeled_by = None  # until the labels are whole again
         if not is_known:
+            self._tables.clear()
             self._screening = None  # frees the old tiles before new ones are made
             self._screening = self._plan(model, is_fresh and len(changes.rows) > 0)
         if self._screening:
@@ -114,8 +138,12 @@ class DenseBlock(Block):
         row_cost = _direct_cost(most, self.n_features) if most > 1 else 2
         share(pieces, count_rows(pieces) * row_cost, work)
 
-    def _shift_rows(self, worker: int, *arguments: Any) -> None:
-        shift_dense_rows(*arguments, self._rows, self._lines[worker])
+    def _shift_rows(self, model: Model, worker: int, *arguments: Any) -> None:
+        if worker not in self._tables:
+            n_points = len(self.points) // (len(self.starts) - 1)
+            sizes = n_points, longest(model.starts), self.n_features, model.grid.n_limbs
+            self._tables[worker] = new_tables(*sizes)
+        shift_dense_rows(*arguments, self._rows, *self._tables[worker])
 
     def _measure(self, model: Model, pieces: Indices, totals: Indices, distances: Any) -> None:
         common = self._rows, self.weights, self.labels, describe(model.centers), model.starts

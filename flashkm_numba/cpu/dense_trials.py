@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba.cpu import bounds, simd
-from flashkm_numba.cpu.codebook import N_SAMPLES, Codebook, CodebookKeeper, find_limits
+from flashkm_numba.cpu.codebook import Codebook, CodebookKeeper, to_limits, worst_facts
 from flashkm_numba.cpu.distances import compare_strip
 from flashkm_numba.cpu.jit import kernel, routine
 from flashkm_numba.cpu.packing import (
@@ -41,6 +41,8 @@ from flashkm_numba.cpu.threads import (
 from flashkm_numba.interface import Indices
 from flashkm_numba.rules import SEED_RUN
 
+_FEWEST_STAND_INS = 9
+
 
 @routine
 def _within_reach(
@@ -55,7 +57,7 @@ def _within_reach(
     """A bit for each row of a tile that some candidate may be nearer to than `nearest`."""
     count, scores, wanted = len(center_facts), scratch.scores, 0
     score_tile(words, facts, center_words, center_facts, scratch.listed, 0, count, scores)
-    limits = find_limits(center_facts)
+    limits = to_limits(worst_facts(center_facts))
     for lane in range(0, TILE, SPAN):
         best = simd.load(scores, (0, lane), SPAN)
         for t in range(1, count):
@@ -110,12 +112,10 @@ def _try_pieces(
                     wanted &= _within_reach(
                         words, facts, center_words, center_facts, frame[-1], nearest, scratch
                     )
-                while wanted:
-                    members[n_members] = place - first + simd.lowest_bit(wanted)
-                    wanted &= wanted - 1
-                    prefetch_row(rows, seeding.sample[first + members[n_members]])
-                    n_members += 1
+                n_members = simd.list_bits(wanted, place - first, members, n_members)
 
+            for m in range(n_members if rows.n_features > STRIP else 0):
+                prefetch_row(rows, seeding.sample[first + members[m]])
             open_run(seeding, first, count, n_tried, trial)
             for m in range(0, n_members, STRIP):
                 n_rows = min(STRIP, n_members - m)
@@ -123,11 +123,7 @@ def _try_pieces(
                     bench.indices[lane] = seeding.sample[first + members[m + lane]]
                 load_strip(rows, pick(bench.indices, 0, n_rows), strip)
                 compare_strip(strip, centers, scratch.listed, n_tried, False, bench.sums)
-                for t in range(n_tried):
-                    for lane in range(n_rows):
-                        offer(
-                            seeding, first, members[m + lane], t, bench.sums[t, lane], commit, trial
-                        )
+                offer(seeding, first, members[m:], n_rows, bench.sums, n_tried, commit, trial)
             close_run(seeding, problem, first, count, n_tried, commit, trial)
 
 
@@ -138,7 +134,7 @@ class DenseTrials:
         self._points, self._rows, self._seeding = points, describe(points), seeding
         (n_problems, most), n_features = seeding.candidates.shape, points.shape[1]
         # Candidates favor outliers, so evenly spaced rows stand in for them to set the frames.
-        width = max(most, N_SAMPLES)
+        width = max(most, _FEWEST_STAND_INS)
         places = np.diff(seeding.starts)[:, None] * np.arange(1, 2 * width, 2) // (2 * width)
         centers = np.ascontiguousarray(points[seeding.sample[seeding.starts[:-1, None] + places]])
         self._candidates, starts = centers[:, :most], np.arange(n_problems + 1) * width

@@ -46,19 +46,19 @@ def compare_strip(
         simd.store(out, (i + 3, 0), to_d)
 
 
-@routine
+@inline
 def nearest_in_strip(
     strip: Any, centers: Any, picks: Any, count: int, angular: bool, sums: Any
 ) -> Any:
     """Each row's label, out of `picks[:count]`, by the contract. `sums` is scratch."""
     compare_strip(strip, centers, picks, count, angular, sums)
-    best, winners = simd.fill(np.inf, np.float64, STRIP), simd.fill(picks[0], np.int64, STRIP)
+    sign, best = -1 if angular else 1, simd.fill(np.inf, np.float64, STRIP)
     for i in range(count):
-        cost = simd.load(sums, (i, 0), STRIP) * (-1 if angular else 1)
-        winners = simd.where(
-            (cost < best) | ((cost == best) & (picks[i] < winners)), picks[i], winners
-        )
-        best = min(best, cost)
+        best = min(best, simd.load(sums, (i, 0), STRIP) * sign)
+    winners = simd.fill(len(centers) - 1, np.int64, STRIP)
+    for i in range(count):
+        is_best = simd.load(sums, (i, 0), STRIP) == best * sign
+        winners = simd.where(is_best, min(winners, picks[i]), winners)
     return simd.convert(winners, np.int32)
 
 
@@ -73,7 +73,7 @@ def compare_lanes(strip: Any, other: Any, n_features: int, angular: bool) -> Any
 
 
 @inline
-def record(row: int, distance: float, weights: Any, total: Any, distances: Any) -> None:
+def add_to_total(row: int, distance: float, weights: Any, total: Any, distances: Any) -> None:
     """Add a row's weighted distance to an exact total. Empty arrays stand for absent ones."""
     if len(distances):
         distances[row] = distance
@@ -115,7 +115,7 @@ def measure_pieces(
                 distance = simd.lane(sums, lane)
                 if angular:
                     distance = rules.angular_distance(metric, simd.lane(lengths, lane), distance)
-                record(first + lane, distance, weights, total, distances)
+                add_to_total(first + lane, distance, weights, total, distances)
 
 
 @kernel

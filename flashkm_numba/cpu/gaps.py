@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flashkm_numba.cpu import bounds, simd
-from flashkm_numba.cpu.codebook import Codebook, find_limits
+from flashkm_numba.cpu.codebook import Codebook, to_limits, worst_facts
 from flashkm_numba.cpu.jit import inline, kernel
 from flashkm_numba.cpu.packing import BLUR, N_FACTS, NORM, SPAN, SQUARE, TILE, Tiles
 from flashkm_numba.cpu.screen import Scratch, score_tile
@@ -64,7 +64,7 @@ def measure_gaps(pieces: Any, book: Codebook, gaps: Gaps, scratch: Scratch, tile
             n_clusters,
             scratch.scores,
         )
-        limits = find_limits(center_facts)
+        limits = to_limits(worst_facts(center_facts))
         width = (gaps.starts[problem + 1] - gaps.starts[problem]) // n_clusters
         norm, blur = simd.load(facts, (NORM, 0), TILE), simd.load(facts, (BLUR, 0), TILE)
         square = simd.load(facts, (SQUARE, 0), TILE)

@@ -4,9 +4,12 @@ Kernels allocate nothing: the caller hands them scratch arrays. That lets them r
 reference counting, whose atomic operations would otherwise sit in the inner loops.
 """
 
+import gc
 import hashlib
 import math
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +32,60 @@ def _fingerprint() -> str:
 _FINGERPRINT = _fingerprint()
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    # Numba's cache watches only the kernel's own file, so the name stands for all the others.
-    function.__qualname__ += f"_{_FINGERPRINT}"
+class _Tape(threading.local):
+    calls: list[Callable[[], Any]] | None = None
+
+
+_tape = _Tape()
+
+
+class Kernel:
+    """A compiled function that Python calls. It releases the GIL and is cached on disk."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # Numba's cache watches only the kernel's own file, so the name stands for all the others.
+        function.__qualname__ += f"_{_FINGERPRINT}"
+        try:
+            self.compiled = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+        except RuntimeError:  # there is no writable folder for the cache
+            self.compiled = numba.njit(function, nogil=True, **_OPTIONS)
+
+    def __call__(self, *arguments: Any) -> Any:
+        result = self.compiled(*arguments) if self.compiled.overloads else self._first(arguments)
+        if _tape.calls is not None:
+            # If there is one compiled version it is the one that just ran, and needs no looking up.
+            only, *others = self.compiled.overloads.values()
+            _tape.calls.append(partial(self.compiled if others else only.entry_point, *arguments))
+        return result
+
+    def _first(self, arguments: tuple[Any, ...]) -> Any:
+        """Compiling makes so many objects that garbage collection would slow it by a tenth."""
+        if not gc.isenabled():
+            return self.compiled(*arguments)
+        gc.disable()
+        try:
+            return self.compiled(*arguments)
+        finally:
+            gc.enable()
+
+
+kernel = Kernel
+
+
+def record(step: Callable[[], None]) -> list[Callable[[], Any]]:
+    """Run `step` on this thread alone, and return its kernel calls, ready to be made again."""
+    calls: list[Callable[[], Any]] = []
+    _tape.calls = calls
     try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:  # there is no writable folder for the cache
-        return numba.njit(function, nogil=True, **_OPTIONS)
+        step()
+    finally:
+        _tape.calls = None
+    return calls
+
+
+def is_recording() -> bool:
+    """Whether this thread is within `record`."""
+    return _tape.calls is not None
 
 
 def routine(function: Callable[..., Any], **options: Any) -> Any:

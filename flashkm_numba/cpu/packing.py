@@ -155,7 +155,7 @@ def pack_tile(
 
 @inline
 def locate_tile(tiles: Tiles, piece: int, offset: int) -> tuple[Any, Any, bool]:
-    """The words and facts for the rows at this offset in a piece, and if they are yet to be packed."""
+    """The words and facts of the tile at this offset in a piece, and if it is yet to be packed."""
     if not len(tiles.firsts):
         return tiles.words[0], tiles.facts[0], True
     tile = tiles.firsts[piece] + offset // TILE

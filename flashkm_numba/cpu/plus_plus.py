@@ -60,14 +60,27 @@ def open_run(seeding: Seeding, first: int, count: int, n_tried: int, trial: Any)
 
 @inline
 def offer(
-    seeding: Seeding, first: int, i: int, t: int, distance: float, commit: bool, trial: Any
+    seeding: Seeding,
+    first: int,
+    members: Any,
+    count: int,
+    distances: Any,
+    n_tried: int,
+    commit: bool,
+    trial: Any,
 ) -> None:
-    """Note the distance from the run's row `i` to the `t`-th candidate in play."""
+    """Take in `distances[t, lane]`, from candidate `t` to the run's row `members[lane]`."""
+    nearest, closer = seeding.nearest[first:], seeding.closer[first:]
     if commit:
-        trial[0, i] = seeding.nearest[first + i] = distance
-    else:
-        seeding.closer[first + i] |= (distance < trial[t, i]) << t
-        trial[t, i] = min(trial[t, i], distance)
+        for lane in range(count):
+            trial[0, members[lane]] = nearest[members[lane]] = distances[0, lane]
+        return
+    for lane in range(count):
+        present, bits, member = nearest[members[lane]], 0, np.uint64(members[lane])
+        for t in range(n_tried):
+            bits |= (distances[t, lane] < present) << t
+            trial[t, member] = min(distances[t, lane], present)
+        closer[member] = bits
 
 
 @routine
@@ -84,8 +97,8 @@ def close_run(
                 terms *= simd.load_first(seeding.weights, first + i, WARP, count - i)
             partial += terms
         seeding.run_sums[t, run] = simd.total(partial)
-    for i in range(count if commit else 0):
-        seeding.closer[first + i] = 0
+    for i in range(0, count if commit else 0, WARP):
+        simd.store_first(seeding.closer, first + i, simd.fill(0, np.int32, WARP), count - i)
 
 
 @kernel

@@ -172,7 +172,12 @@ def load_strip(rows: Rows, indices: Any, strip: Any) -> None:
     first, itemsize = simd.lane(addresses, 0), rows.itemsize
     padded = (rows.n_features + STRIP - 1) // STRIP * STRIP
     if rows.stride == itemsize and not simd.bit_set(addresses > rows.end - padded * itemsize):
+        # The CPU's own prefetcher loses track of 8 short rows at once. Fetch the rows after these.
+        ahead = first + max(STRIP * rows.row_stride, 4 * _PREFETCH_BYTES)
+        in_order = simd.lane(addresses, STRIP - 1) - first == (STRIP - 1) * rows.row_stride
         for feature in range(0, padded, STRIP):
+            for line in range(itemsize if in_order else 0):
+                simd.prefetch(ahead + (feature // STRIP * itemsize + line) * 64)
             columns = _read_columns(rows.kind, addresses + feature * itemsize)
             for i in range(STRIP):
                 simd.store(strip, (feature + i, 0), columns[i])

@@ -21,6 +21,7 @@ from flashkm_numba.cpu.packing import (
     new_tiles,
 )
 from flashkm_numba.cpu.rows import STRIP
+from flashkm_numba.cpu.threads import PIECE_ROWS
 
 
 class Scratch(NamedTuple):
@@ -38,7 +39,10 @@ class Scratch(NamedTuple):
 class Bench(NamedTuple):
     """One thread's working memory for the rows that the screen leaves undecided."""
 
-    lanes: Any  # int64 [TILE]: their places in the tile
+    members: Any  # int64 [TILE]: all rows of the tile
+    before: Any  # int32 [TILE]: their labels, if they have to be gathered
+    deferred: Any  # int64 [PIECE_ROWS]: rows that must meet every center; see `resting`
+    lanes: Any  # int64 [TILE]: the undecided rows' places in the tile
     indices: Any  # int64 [TILE]: their rows
     rivals: Any  # int64 [n_clusters]: the labels that any of them may have
     sums: Any  # float64 [n_clusters, STRIP]: exact distances or dot products
@@ -56,12 +60,20 @@ class Desk(NamedTuple):
 def new_desk(n_clusters: int, n_features: int) -> Desk:
     """Working memory for problems of up to this many centers."""
     length = round_up(n_clusters + 1, TILE)
-    floats = aligned((round_up(n_clusters, GROUP) + 4, TILE), np.float32)
-    listed, rivals, lanes, indices = np.empty((4, length), np.int64)
+    floats = aligned((round_up(n_clusters, GROUP) + 5, TILE), np.float32)
+    listed, rivals, members, lanes, indices = np.empty((5, length), np.int64)
     winners, marks = floats[0].view(np.int32), np.zeros(length, np.int8)
     return Desk(
-        Scratch(listed, floats[4:], winners, floats[1], floats[2], floats[3], marks),
-        Bench(lanes, indices, rivals, np.empty((length, STRIP))),
+        Scratch(listed, floats[5:], winners, floats[1], floats[2], floats[3], marks),
+        Bench(
+            members,
+            floats[4].view(np.int32),
+            np.empty(PIECE_ROWS, np.int64),
+            lanes,
+            indices,
+            rivals,
+            np.empty((length, STRIP)),
+        ),
         new_packing_room(n_features),
         new_tiles(n_features),
     )
@@ -123,8 +135,7 @@ def certify_tile(facts: Any, count: int, limits: Limits, scratch: Scratch) -> in
             best = min(best, score)
         norm, blur = simd.load(facts, (NORM, lane), SPAN), simd.load(facts, (BLUR, lane), SPAN)
         radius = bounds.reach(best, norm, simd.load(facts, (SQUARE, lane), SPAN), blur, limits)
-        norms = 2 * min(norm + radius, limits.norm)
-        decided = second - best > bounds.margin(norms, radius, norm, blur, limits)
+        decided = second - best > bounds.widest_margin(radius, norm, blur, limits)
         undecided |= (simd.bit_set(decided) ^ first_bits(SPAN)) << lane
         simd.store(scratch.winners, lane, winners)
         simd.store(scratch.best, lane, best)

@@ -11,15 +11,19 @@ from flashkm_numba.cpu.assign import assign_by_screen
 from flashkm_numba.cpu.codebook import CodebookKeeper
 from flashkm_numba.cpu.gaps import FEWEST_TO_SHORTLIST, Gaps, measure_gaps, new_gaps
 from flashkm_numba.cpu.packing import new_tiles
+from flashkm_numba.cpu.resting import new_floors
 from flashkm_numba.cpu.rows import Rows
 from flashkm_numba.cpu.shortlist import Layout
 from flashkm_numba.cpu.sums import Changes
-from flashkm_numba.cpu.threads import NUMBER, count_rows, select, share
+from flashkm_numba.cpu.threads import LEAST_SHARED_COST, NUMBER, count_rows, select, share
 from flashkm_numba.interface import Indices, Model
 
 _NO_INDICES = np.zeros(0, np.int64)
 _UNSORTED = Layout(_NO_INDICES, np.zeros(0, np.int32), np.zeros(0, np.float32), _NO_INDICES)
 _NO_GAPS = Gaps(np.zeros(0, np.int16), _NO_INDICES)
+_NO_FLOORS = new_floors(0, 0)
+_LEAST_COST_FOR_FLOORS = 32  # cycles to score a row against all centers
+_LEAST_TO_SORT = 300_000  # cycles to a sweep
 _FEWEST_SWEEPS_AHEAD = 12  # a guess at how long a sort will go on paying
 
 
@@ -46,16 +50,18 @@ class Screening:
         self._layout, self._gaps, self._n_labelings = _UNSORTED, _NO_GAPS, 0
         self._n_points = n_points = int(starts[-1])
         self._row_cost = keeper.most_clusters * score_cost(rows.n_features)
+        self._floors = _NO_FLOORS
+        if stores and self._row_cost >= _LEAST_COST_FOR_FLOORS:
+            self._floors = new_floors(n_points, len(pieces))
+        sweep_cost = n_points * self._row_cost
         # Sorting must save at least its own cost, and what looking into it costs.
-        if (
-            stores
-            and keeper.most_clusters >= FEWEST_TO_SHORTLIST
-            and n_points * self._row_cost > 1e5
-        ):
+        if stores and keeper.most_clusters >= FEWEST_TO_SHORTLIST and sweep_cost > _LEAST_TO_SORT:
             self._gaps = new_gaps(np.diff(starts), np.diff(model.starts))
         if len(self._gaps.table):
             radii, n_scores = np.zeros(n_points, np.float32), np.zeros(len(pieces), np.int64)
             self._layout = _UNSORTED._replace(radii=radii, n_scores=n_scores)
+        # Whether every sweep makes the same few kernel calls, too short to share among threads.
+        self.is_monotonous = not len(self._gaps.table) and sweep_cost < LEAST_SHARED_COST
 
     def label(self, labels: NDArray[np.int32], wanted: Any, changes: Changes) -> None:
         """Label the rows of the problems that are wanted; None is all."""
@@ -70,8 +76,8 @@ class Screening:
         common = self._rows, labels, self._angular, keeper.book, self._gaps, self._layout
 
         def work(some: Indices, worker: int) -> None:
-            scratch, bench, room, tile = keeper.desks[worker]
-            assign_by_screen(some, *common, self._tiles or tile, changes, scratch, bench, room)
+            desk = keeper.desks[worker]
+            assign_by_screen(some, *common, self._floors, self._tiles or desk.tile, changes, desk)
 
         packing = 0 if done and self._tiles else pack_cost(self._rows.n_features)
         n_rows = self._n_points if wanted is None else count_rows(pieces)
@@ -108,6 +114,7 @@ class Screening:
             self._layout = self._layout._replace(
                 order=np.arange(len(labels)), labels=np.empty_like(labels)
             )
+        self._floors = _NO_FLOORS
         spare = np.empty(len(labels), np.int64)
 
         def work(problems: Indices, _: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from flashkm_numba.bits import float32_bits
 from flashkm_numba.cpu import simd
+from flashkm_numba.cpu.codebook import MOVED
 from flashkm_numba.cpu.gaps import Gaps, gap_key
 from flashkm_numba.cpu.jit import inline, kernel, routine
 from flashkm_numba.cpu.packing import TILE, first_bits
@@ -50,20 +51,20 @@ def _near(gaps: Any, place: int, radius: float) -> int:
 
 
 @routine
-def list_rivals(n_anchors: int, n_rows: int, gaps: Any, moved: Any, scratch: Scratch) -> int:
+def list_rivals(n_anchors: int, n_rows: int, gaps: Any, motion: Any, scratch: Scratch) -> int:
     """Extend the list of scored anchors by every center that could beat them. Return its length.
 
     A row's winner and its best anchor are both within the row's radius, so within twice that of
     each other. And a center that has not moved cannot overtake a label that has not moved either.
     """
-    n_clusters, count, at_rest = len(moved), n_anchors, True
+    n_clusters, count, at_rest = len(motion), n_anchors, True
     width = (n_clusters + TILE - 1) // TILE * TILE
     radii, winners = (
         simd.load_first(scratch.radii, 0, TILE, n_rows),
         simd.load(scratch.winners, 0, TILE),
     )
     for i in range(n_anchors):
-        at_rest &= moved[scratch.listed[i]] == 0
+        at_rest &= motion[scratch.listed[i]] != MOVED
         scratch.widest[i] = simd.highest(simd.where(winners == scratch.listed[i], radii, 0))
     for first in range(0, n_clusters, TILE):
         rivals = 0
@@ -72,11 +73,8 @@ def list_rivals(n_anchors: int, n_rows: int, gaps: Any, moved: Any, scratch: Scr
         rivals &= first_bits(n_clusters - first)
         rivals &= simd.bit_set(simd.load(scratch.marks, first, TILE) == 0)
         if at_rest:
-            rivals &= simd.bit_set(simd.load(moved, first, TILE) > 0)
-        while rivals:
-            scratch.listed[count] = first + simd.lowest_bit(rivals)
-            rivals &= rivals - 1
-            count += 1
+            rivals &= simd.bit_set(simd.load(motion, first, TILE) == MOVED)
+        count = simd.list_bits(rivals, first, scratch.listed, count)
     for i in range(n_anchors):
         scratch.marks[scratch.listed[i]] = 0
     return count
@@ -84,7 +82,7 @@ def list_rivals(n_anchors: int, n_rows: int, gaps: Any, moved: Any, scratch: Scr
 
 @kernel
 def estimate_scores(pieces: Any, starts: Any, gaps: Gaps, slot_labels: Any, radii: Any) -> float:
-    """From a sample, how many scores a labeling would take if each row had a shortlist of its own."""
+    """About how many scores a labeling would take if each row had a shortlist of its own."""
     total = 0.0
     for p in range(len(pieces)):
         problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from flashkm_numba.cpu.jit import inline
 from flashkm_numba.cpu.vector import I32, Vector, shuffle, spread
 
 # What Numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can change.
@@ -83,6 +84,11 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     return vector(array, index, lanes), emit
 
 
+def _if_whole(builder: Any, count: Any, lanes: int) -> Any:
+    """Emit a branch on whether `count` covers all lanes. Masked access is slow on many CPUs."""
+    return builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), likely=True)
+
+
 @primitive
 def load_first(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
     """`load` that touches at most `count` elements, and leaves the other lanes zero."""
@@ -90,10 +96,17 @@ def load_first(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _pointer(context, builder, signature, values, vector)
-        mask = _first_lanes(context, builder, values[3], vector.lanes)
-        zeros = context.get_value_type(vector)(None)
-        name = f"llvm.masked.load.{_suffix(vector)}.p0"
-        return _call(builder, name, zeros.type, pointer, I32(1), mask, zeros)
+        zeros, name = context.get_value_type(vector)(None), f"llvm.masked.load.{_suffix(vector)}.p0"
+        result = cgutils.alloca_once(builder, zeros.type)
+        with _if_whole(builder, values[3], vector.lanes) as (whole, partial):
+            with whole:
+                builder.store(builder.load(pointer, align=1), result)
+            with partial:
+                mask = _first_lanes(context, builder, values[3], vector.lanes)
+                builder.store(
+                    _call(builder, name, zeros.type, pointer, I32(1), mask, zeros), result
+                )
+        return builder.load(result)
 
     return vector(array, index, lanes, types.int64), emit
 
@@ -114,9 +127,13 @@ def store_first(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = _pointer(context, builder, signature, values, vector)
-        mask = _first_lanes(context, builder, values[3], vector.lanes)
-        name = f"llvm.masked.store.{_suffix(vector)}.p0"
-        _call(builder, name, ir.VoidType(), values[2], pointer, I32(1), mask)
+        with _if_whole(builder, values[3], vector.lanes) as (whole, partial):
+            with whole:
+                builder.store(values[2], pointer, align=1)
+            with partial:
+                mask = _first_lanes(context, builder, values[3], vector.lanes)
+                name = f"llvm.masked.store.{_suffix(vector)}.p0"
+                _call(builder, name, ir.VoidType(), values[2], pointer, I32(1), mask)
 
     signature = types.none(array, index, vector, types.int64)
     return (signature, emit) if array.dtype == vector.dtype else None
@@ -241,6 +258,16 @@ def lowest_bit(_: Any, bits: Any) -> Any:
         return builder.cttz(values[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), emit
+
+
+@inline
+def list_bits(bits: int, first: int, out: Any, count: int) -> int:
+    """Extend `out[:count]` by `first` plus the position of each set bit. Return the new count."""
+    while bits:
+        out[count] = first + lowest_bit(bits)
+        bits &= bits - 1
+        count += 1
+    return count
 
 
 @primitive

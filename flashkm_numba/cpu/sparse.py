@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from flashkm_numba import rules
 from flashkm_numba.cpu import sparse_kernels as kernels
 from flashkm_numba.cpu.block import Block, survey_array
+from flashkm_numba.cpu.csr import Csr, SparseBook, describe_centers, measure_rows
 from flashkm_numba.cpu.jit import aligned, frozen, round_up
+from flashkm_numba.cpu.packing import TILE
 from flashkm_numba.cpu.plus_plus import Seeding, new_trial
 from flashkm_numba.cpu.rows import STRIP, describe
-from flashkm_numba.cpu.sparse_kernels import Csr, SparseBook
 from flashkm_numba.cpu.sums import Changes
 from flashkm_numba.cpu.threads import START, STOP, PerWorker, count_rows, cut, select, share
 from flashkm_numba.interface import Backend, Indices, Model
@@ -21,19 +22,19 @@ def _new_strips(n_strips: int, n_features: int) -> NDArray[np.float64]:
     return aligned((n_strips, round_up(n_features, STRIP), STRIP), np.float64)
 
 
+def _new_trial_scratch(seeding: Seeding, n_features: int) -> tuple[Any, ...]:
+    n_lanes = round_up(len(seeding.run_sums), STRIP)
+    strips = _new_strips(n_lanes // STRIP, n_features)
+    squares, dots, distances = np.zeros(n_lanes), np.empty(n_lanes), np.empty((n_lanes, 1))
+    return new_trial(seeding), strips, squares, dots, distances, np.empty(1, np.int64)
+
+
 class SparseTrials:
     """A `plus_plus.Trials` for CSR rows."""
 
     def __init__(self, csr: Csr, seeding: Seeding, row_cost: float) -> None:
         self._csr, self._seeding, self._row_cost = csr, seeding, row_cost
-        n_strips = -(-len(seeding.run_sums) // STRIP)
-        self._scratch = PerWorker(
-            lambda: (
-                new_trial(seeding),
-                _new_strips(n_strips, csr.n_features),
-                np.zeros(n_strips * STRIP),
-            )
-        )
+        self._scratch = PerWorker(lambda: _new_trial_scratch(seeding, csr.n_features))
 
     def prepare(self, active: NDArray[np.bool_] | None) -> None:
         """The kernel reads the candidates straight from the matrix."""
@@ -54,8 +55,9 @@ class SparseBlock(Block):
             points.sum_duplicates()
         super().__init__(backend, points, weights, starts)
         values = frozen(points.data, np.float32 if points.dtype == np.float32 else np.float64)
-        indptr = frozen(points.indptr, np.int64)
-        self._csr = Csr(indptr, frozen(points.indices), values, self.n_features)
+        indptr, squares = frozen(points.indptr, np.int64), np.empty(points.shape[0])
+        self._csr = Csr(indptr, frozen(points.indices), values, squares, self.n_features)
+        share(self.pieces, 3 * len(values), lambda some, _: measure_rows(some, self._csr))
         self._book: SparseBook | None = None
 
     @property
@@ -72,7 +74,9 @@ class SparseBlock(Block):
         share(
             self.pieces,
             cost,
-            lambda some, _: kernels.transform_sparse(some, self._csr, book, metric, out),
+            lambda some, _: kernels.transform_sparse(
+                some, self._csr, book, metric, out, np.empty(STRIP)
+            ),
         )
 
     def _survey_points(self) -> NDArray[np.float64]:
@@ -97,7 +101,7 @@ class SparseBlock(Block):
         book = self._book._replace(strip_starts=strip_starts)
 
         def work(some: Indices, _: int) -> None:
-            kernels.describe_centers(some, rows, book)
+            describe_centers(some, rows, book)
 
         share(select(pieces, wanted), 3 * centers.size, work)
         return book
@@ -111,18 +115,18 @@ class SparseBlock(Block):
         common = self._csr, self.labels, model.starts, book, angular, changes
 
         def work(some: Indices, _: int) -> None:
-            kernels.assign_sparse(some, *common, np.empty(n_strips * STRIP))
+            kernels.assign_sparse(some, *common, np.zeros(n_strips * STRIP + TILE))
 
         share(pieces, count_rows(pieces) * self._row_cost * n_strips, work)
 
-    def _shift_rows(self, worker: int, *arguments: Any) -> None:
+    def _shift_rows(self, model: Model, worker: int, *arguments: Any) -> None:
         kernels.shift_sparse_rows(*arguments, self._csr)
 
     def _measure(self, model: Model, pieces: Indices, totals: Indices, distances: Any) -> None:
         book = self._describe(model.centers, model.starts, None)
         common = self._csr, self.weights, self.labels, book, model.metric, totals, distances
         cost = count_rows(pieces) * 2 * self._row_cost
-        share(pieces, cost, lambda some, _: kernels.measure_sparse(some, *common))
+        share(pieces, cost, lambda some, _: kernels.measure_sparse(some, *common, np.empty(STRIP)))
 
     def _trials(self, seeding: Seeding, starts: Indices) -> SparseTrials:
         return SparseTrials(self._csr, seeding, self._row_cost)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flashkm_numba import exact, rules
-from flashkm_numba.bits import float64_bits
 from flashkm_numba.cpu import simd
-from flashkm_numba.cpu.jit import inline, kernel
-from flashkm_numba.cpu.rows import STRIP, Rows, load_row, prefetch_row
+from flashkm_numba.cpu.jit import aligned, inline, kernel, round_up
+from flashkm_numba.cpu.rows import STRIP, Rows, load_row, new_line, prefetch_row
 from flashkm_numba.cpu.threads import NUMBER, PROBLEM, START
 
+MOST_PRIVATE_SUMS = 2**17
 _LOOKAHEAD = 8  # changed rows are scattered, so they are fetched this far ahead
 
 
@@ -51,40 +51,56 @@ def tally_changes(pieces: Any, counts: Any, progress: Any) -> int:
 
 @inline
 def owned(share: tuple[int, int], first: int, label: int) -> int:
-    """The center with this label in the problem that begins at `first`; -1 if it is not ours.
+    """This label of the problem whose centers begin at `first`, or -1 if its center is not ours.
 
     A `share` is (remainder, divisor): a thread owns the centers that leave its remainder.
     """
     center, (remainder, divisor) = first + label, share
     mine = divisor == 1 or np.uint32(center) % np.uint32(divisor) == remainder
-    return center if label >= 0 and mine else -1
+    return label if label >= 0 and mine else -1
 
 
 @inline
-def shift_value(sums: Any, source: int, target: int, column: int, value: float, low: int) -> None:
-    """Take one value out of a center's sums and add it to another's. -1 is no center."""
-    for limb in range(sums.shape[1] - 1, -1, -1):
-        digit, value = exact.split(value, exact.rounder(low, limb))
-        if source >= 0:
-            sums[source, limb, column] -= digit
-        if target >= 0:
-            sums[target, limb, column] += digit
+def _shift_values(
+    sums: Any, source: int, target: int, column: int, values: Any, magics: Any
+) -> None:
+    """Take 8 values out of one label's sums and add them to another's. -1 is no label.
 
-
-@inline
-def _shift_values(sums: Any, source: int, target: int, column: int, values: Any, low: int) -> None:
-    """`shift_value` for 8 neighboring columns."""
-    for limb in range(sums.shape[1] - 1, -1, -1):
-        magic = exact.rounder(low, limb)
+    This is `exact.split` on a vector; `magics` holds each limb's `exact.rounder` for each lane.
+    """
+    for limb in range(len(magics) - 1, -1, -1):
+        magic = simd.load(magics, (limb, 0), STRIP)
         rounded = values + magic
         values = values - (rounded - magic)
-        digits = simd.reinterpret(rounded, np.int64) - float64_bits(magic)
+        digits = simd.reinterpret(rounded, np.int64) - simd.reinterpret(magic, np.int64)
         if source >= 0:
             place = source, limb, column
             simd.store(sums, place, simd.load(sums, place, STRIP) - digits)
         if target >= 0:
             place = target, limb, column
             simd.store(sums, place, simd.load(sums, place, STRIP) + digits)
+
+
+@inline
+def _flush(tails: Any, sums: Any, share: tuple[int, int], first: int) -> None:
+    """Empty a thread's `tails` into the last columns of one problem's sums."""
+    column = (sums.shape[2] - 1) // STRIP * STRIP + STRIP - tails.shape[2]
+    for label in range(len(sums)):
+        for limb in range(sums.shape[1] if owned(share, first, label) >= 0 else 0):
+            for lane in range(sums.shape[2] - column):
+                sums[label, limb, column + lane] += tails[label, limb, lane]
+                tails[label, limb, lane] = 0
+
+
+def new_tables(
+    n_points: int, n_clusters: int, n_features: int, n_limbs: int
+) -> tuple[Any, Any, Any]:
+    """A thread's scratch for `shift_dense_rows`, for problems of about this size."""
+    width = round_up(n_features + 1, STRIP)
+    # Unlike the sums, `tails` is aligned, so a table that is cheap to flush takes all the columns.
+    is_small = n_clusters * n_limbs * width <= MOST_PRIVATE_SUMS and n_points >= 100 * n_clusters
+    tails = aligned((n_clusters, n_limbs, width if is_small else STRIP), np.int64)
+    return new_line(n_features), np.empty((2, n_limbs, STRIP)), tails
 
 
 @kernel
@@ -99,14 +115,28 @@ def shift_dense_rows(
     sums: Any,
     rows: Rows,
     line: Any,
+    magics: Any,
+    tails: Any,
 ) -> None:
-    """Apply the listed changes to this thread's share of the sums."""
-    n_features = rows.n_features
+    """Apply the listed changes to this thread's share of the sums, 8 columns at a time.
+
+    The last features and the weight do not fill a vector, and what follows them in the sums may be
+    another thread's. They are gathered in `tails`, which has room to spare.
+    """
+    n_features, body, tail = rows.n_features, magics[0], magics[1]
     n_whole = n_features - n_features % STRIP
+    n_shared = n_whole + STRIP - tails.shape[2]
+    is_weight = simd.ramp(STRIP) == n_features - n_whole
     for p in range(len(pieces)):
         problem, start = pieces[p, PROBLEM], pieces[p, START]
         stop, first = start + changes.counts[pieces[p, NUMBER]], starts[problem]
-        low, weight_low = lows[problem, 0], lows[problem, 1]
+        own = sums[first : starts[problem + 1]]
+        for limb in range(len(body)):
+            magic = simd.fill(exact.rounder(lows[problem, 0], limb), np.float64, STRIP)
+            simd.store(body, (limb, 0), magic)
+            simd.store(
+                tail, (limb, 0), simd.where(is_weight, exact.rounder(lows[problem, 1], limb), magic)
+            )
         for change in range(start - _LOOKAHEAD, stop):
             if change + _LOOKAHEAD < stop:
                 prefetch_row(rows, changes.rows[change + _LOOKAHEAD])
@@ -120,12 +150,15 @@ def shift_dense_rows(
             squared_length = 0.0
             for feature in range(n_features if metric != rules.EUCLIDEAN else 0):
                 squared_length += line[feature] * line[feature]
-            weight = weights[row] if len(weights) else 1.0
-            factor, weight = rules.pull(metric, weight, squared_length)
+            factor, weight = rules.pull(
+                metric, weights[row] if len(weights) else 1.0, squared_length
+            )
+            table = own if n_shared else tails
             for feature in range(0, n_whole, STRIP):
                 _shift_values(
-                    sums, source, target, feature, simd.load(line, feature, STRIP) * factor, low
+                    table, source, target, feature, simd.load(line, feature, STRIP) * factor, body
                 )
-            for feature in range(n_whole, n_features):
-                shift_value(sums, source, target, feature, line[feature] * factor, low)
-            shift_value(sums, source, target, n_features, weight, weight_low)
+            values = simd.where(is_weight, weight, simd.load(line, n_whole, STRIP) * factor)
+            _shift_values(tails, source, target, n_whole - n_shared, values, tail)
+        if p + 1 == len(pieces) or pieces[p + 1, PROBLEM] != problem:
+            _flush(tails, own, share, first)

@@ -13,6 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from flashkm_numba.cpu.jit import is_recording
 from flashkm_numba.interface import Indices
 
 PIECE_ROWS = 1024
@@ -22,6 +23,7 @@ PROBLEM, START, STOP, NUMBER = 0, 1, 2, 3
 
 # Costs are rough counts of CPU cycles.
 _WORTH_A_THREAD = 400_000  # waking a thread costs a good part of this
+LEAST_SHARED_COST = 2 * _WORTH_A_THREAD
 _LONGEST_CALL = 100_000_000  # Python sees Ctrl-C only between calls
 _CALLS_PER_THREAD = 4  # evens out pieces of unequal cost
 
@@ -52,7 +54,9 @@ def thread_count() -> int:
 
 def threads_for(cost: float) -> int:
     """How many threads work of this cost deserves."""
-    return 1 if cost < 2 * _WORTH_A_THREAD else min(thread_count(), int(cost // _WORTH_A_THREAD))
+    if cost < LEAST_SHARED_COST or is_recording():
+        return 1
+    return min(thread_count(), int(cost // _WORTH_A_THREAD))
 
 
 def _cut_one(start: int, stop: int, length: int) -> Indices:
@@ -65,7 +69,7 @@ def _cut_one(start: int, stop: int, length: int) -> Indices:
 def cut(starts: Indices, length: int = PIECE_ROWS) -> Indices:
     """The table of pieces of at most `length` rows that cover each problem, in order."""
     if len(starts) == 2 and starts[1] <= 64 * length:
-        return _cut_one(*starts.tolist(), length)
+        return _cut_one(int(starts[0]), int(starts[1]), length)
     counts = -((starts[:-1] - starts[1:]) // length)
     problems = np.repeat(np.arange(len(counts)), counts)
     numbers = np.arange(len(problems))

@@ -1,0 +1,73 @@
+"""Skipping the centers that have stopped moving.
+
+Their scores cannot change, so each row remembers just the best of them: its *floor*. A sweep scores
+the other centers only. The few rows for which the floor is too close to call are *deferred*: they
+are gathered into new tiles and meet every center, which also renews their floors.
+
+A floor may be that of a center that has since moved away. That costs time but never a label.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flashkm_numba.cpu import bounds, simd
+from flashkm_numba.cpu.bounds import Limits
+from flashkm_numba.cpu.codebook import FACT_LANES, RESTING
+from flashkm_numba.cpu.jit import inline, routine
+from flashkm_numba.cpu.packing import BLUR, NORM, SQUARE, TILE, first_bits
+from flashkm_numba.cpu.screen import Scratch
+
+
+class Floors(NamedTuple):
+    """What unsorted rows remember between sweeps. Empty arrays mean that they do not."""
+
+    scores: Any  # float32 [n_points]
+    are_current: Any  # bool [n_pieces]: whether the last labeling kept them up
+    worst: Any  # float32 [n_pieces, FACT_LANES]: `worst_facts` of every center that they stand for
+
+
+def new_floors(n_points: int, n_pieces: int) -> Floors:
+    """Room for the floors of this many rows."""
+    worst = np.zeros((n_pieces, FACT_LANES), np.float32)
+    return Floors(np.empty(n_points, np.float32), np.zeros(n_pieces, bool), worst)
+
+
+@inline
+def list_by_motion(motion: Any, kind: int, listed: Any, count: int) -> int:
+    """Extend `listed[:count]` by the labels whose motion is of this kind. Return its length."""
+    for first in range(0, len(motion), TILE):
+        found = simd.bit_set(simd.load(motion, first, TILE) == kind) & first_bits(
+            len(motion) - first
+        )
+        count = simd.list_bits(found, first, listed, count)
+    return count
+
+
+@routine
+def consult_floors(
+    floors: Any, labels: Any, motion: Any, facts: Any, limits: Limits, scratch: Scratch
+) -> tuple[int, int]:
+    """Weigh a tile's best scores against its floors.
+
+    Return a bit for each row that a scored center wins, and one for each row to defer. The other
+    rows keep their labels: no resting center could beat those, and no scored one does.
+    """
+    floor, best = simd.load_first(floors, 0, TILE, len(floors)), simd.load(scratch.best, 0, TILE)
+    norm, blur = simd.load(facts, (NORM, 0), TILE), simd.load(facts, (BLUR, 0), TILE)
+    radius = bounds.reach(min(floor, best), norm, simd.load(facts, (SQUARE, 0), TILE), blur, limits)
+    margin, everyone = bounds.widest_margin(radius, norm, blur, limits), first_bits(len(floors))
+    won = simd.bit_set(floor - best > margin) & everyone
+    lost, kept = simd.bit_set(best - floor > margin) & everyone, 0
+    for lane in range(len(labels)):
+        kept |= (motion[labels[lane]] == RESTING) << lane
+    return won, everyone & ~won & ~(lost & kept)
+
+
+@inline
+def lowest_scores(scores: Any, first: int, count: int) -> Any:
+    """Each row's best among `scores[first:count]`."""
+    lowest = simd.fill(np.inf, np.float32, TILE)
+    for i in range(first, count):
+        lowest = min(lowest, simd.load(scores, (i, 0), TILE))
+    return lowest
