@@ -1,0 +1,1 @@
+"""Lesson 9: bank conflicts."""

@@ -1,0 +1,1 @@
+"""Lesson 10: register tiles, vector loads and prefetch."""

@@ -1,0 +1,1 @@
+"""Lesson 15: the dot-product trick, and a proof for each label."""

@@ -1,0 +1,1 @@
+"""Lesson 17: many problems at once."""
