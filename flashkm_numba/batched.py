@@ -108,7 +108,7 @@ def batched_kmeans(
                 arrays.wrap(array, kind)
                 for array in (fit.labels, fit.model.centers, fit.inertia, fit.n_iter)
             )
-    uneven = ragged or counts.min() < counts.max()
+    uneven = ragged or bool(counts.min() < counts.max())
     return BatchResult(
         _split(labels, rows.starts, ragged), _split(centers, starts, uneven), inertia, n_iter
     )

@@ -134,7 +134,7 @@ def _directions(rows: Rows, source: Source, sample: Indices, starts: Indices) ->
     block.label(model)
     block.measure(model, squares)
     lengths = np.sqrt(backend.download(squares))
-    weights = (lengths > 0) * (1.0 if rows.weights is None else rows.weights[sample])
+    weights = np.where(lengths > 0, 1.0 if rows.weights is None else rows.weights[sample], 0.0)
     weights[np.repeat(~np.logical_or.reduceat(weights, starts[:-1]), np.diff(starts))] = 1
     lengths[lengths == 0] = 1
     if issparse(points):
