@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 # The extra that goes with the NVIDIA driver, if there is one. Override it with CUDA=cu12 or CUDA=.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n \
 	-e 's/.*CUDA[A-Z ]* Version: *12\..*/cu12/p' -e 's/.*CUDA[A-Z ]* Version: *1[3-9]\..*/cu13/p')
+TESTING = $(or $(CUDA:%=tools,%),test)
 
 .PHONY: demo doctor test lint lab bench
 
@@ -33,8 +34,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.plain: EXTRAS = $(CUDA)
-$(VENV)/.test: EXTRAS = test,$(or $(CUDA),compiler)
-$(VENV)/.lab: EXTRAS = lab,$(or $(CUDA),compiler)
+$(VENV)/.test: EXTRAS = $(TESTING)
+$(VENV)/.lab: EXTRAS = lab,$(TESTING)
 $(VENV)/.bench: EXTRAS = bench$(CUDA:%=,%)
 $(addprefix $(VENV)/.,plain test lab bench): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".$(EXTRAS:%=[%])"

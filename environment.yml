@@ -1,5 +1,5 @@
 # From a clone:  conda env create -f environment.yml  (or micromamba)
-# For a GPU, change `compiler` below to `cu12` or `cu13`, whichever the driver runs.
+# For a GPU, change `test` below to `tools,cu12` or `tools,cu13`, as the driver allows.
 name: flashkm-numba
 channels:
   - conda-forge
@@ -15,4 +15,4 @@ dependencies:
   - pip
   - pip:
       # The CUDA compiler comes from PyPI, which has its current release.
-      - --editable .[lab,compiler]
+      - --editable .[lab,test]
