@@ -9,6 +9,7 @@ dependencies:
   - numba>=0.61
   - numpy>=2.0
   - pillow
+  - psutil
   - scikit-learn>=1.6
   - scipy
   - tqdm
