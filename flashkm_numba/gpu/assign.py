@@ -1,43 +1,54 @@
-"""The launches that label rows: screen, certify, settle. Each class prepares its rows once."""
-
-from typing import Protocol
+"""The launches that label rows without tensor cores, and what all ways of labeling share."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
-from flashkm_numba.gpu.kernels.certify import certify
-from flashkm_numba.gpu.kernels.common import THREADS, Batch
+from flashkm_numba.gpu.kernels.common import Batch
 from flashkm_numba.gpu.kernels.direct import direct_kernel
-from flashkm_numba.gpu.kernels.doubts import N_HARD, Doubts, Hard
-from flashkm_numba.gpu.kernels.pack import (
-    TALLY_COLUMNS,
-    pack_centers_kernel,
-    pack_rows_kernel,
-    transpose_centers,
-)
-from flashkm_numba.gpu.kernels.screen import Operands
-from flashkm_numba.gpu.kernels.screen_hopper import hopper_kernel
-from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
-from flashkm_numba.gpu.kernels.settle import scan_kernel, settle_kernel
+from flashkm_numba.gpu.kernels.doubts import N_HARD, Hard
+from flashkm_numba.gpu.kernels.pack import TALLY_COLUMNS, Panels, transpose_centers
+from flashkm_numba.gpu.kernels.settle import scan_kernel
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.runtime import Launch, as_int32, storage_of
 from flashkm_numba.interface import Array, Indices, Model
 
 
-class Assigner(Protocol):
-    def launches(self, model: Model, progress: Array, labels: Array) -> list[Launch]:
-        """Label the rows of the problems that `progress` shows as running."""
+class Assignment:
+    """Launches that write `labels` for the model's running problems."""
 
+    launches: list[Launch]
 
-def make_assigner(rows: Rows, model: Model) -> Assigner:
-    choice = plan.choose_assign(rows.count, rows.n_features, rows.runtime.device)
-    if isinstance(choice, plan.Screen):
-        return TensorCoreAssigner(rows, model.metric, choice)
-    if isinstance(choice, plan.Direct):
-        return DirectAssigner(rows, model, choice)
-    return ScanAssigner(rows)
+    def __init__(self, rows: Rows, model: Model, labels: Array) -> None:
+        self.rows, self.runtime, self.model, self.labels = rows, rows.runtime, model, labels
+
+    def tend(self, n_iter: int) -> bool:
+        """Adapt to the data after this many iterations. True if `launches` have changed."""
+        return False
+
+    def _batch(self, width: int) -> tuple[Batch, Array, Array]:
+        """The batch in panels of this width, each panel's problem, and each place's label."""
+        table, starts = self.runtime.table, self.model.starts
+        batch = Batch(
+            table(as_int32, starts), table(_panel_starts, starts, width), self.model.progress
+        )
+        return batch, table(_panel_owners, starts, width), table(schedule.place_labels, starts, width)
+
+    def _scratch(self) -> tuple[Hard, Array, Launch]:
+        """The list of hard rows, the tallies, and one launch that empties both."""
+        empty, n_problems = self.runtime.xp.empty, len(self.rows.starts) - 1
+        counters = empty((n_problems + 1, TALLY_COLUMNS), np.int32)
+        hard = Hard(empty((self.rows.count, 2), np.int32), counters[n_problems])
+        return hard, counters, self.runtime.filler(counters, 0)
+
+    def _scan(self, batch: Batch, hard: Hard) -> Launch:
+        rows, model, device = self.rows, self.model, self.runtime.device
+        threads = plan.scan_threads(schedule.longest(model.starts), rows.n_features, device)
+        blocks = 2 if device.small else device.n_multiprocessors * 1024 // threads
+        kernel = scan_kernel(rows.storage, storage_of(model.centers))
+        arguments = rows.points, model.centers, batch, hard, self.labels, model.metric
+        return self.runtime.bind(kernel, blocks, threads, *arguments)
 
 
 def _panel_starts(center_starts: Indices, width: int) -> NDArray[np.int32]:
@@ -48,29 +59,6 @@ def _panel_owners(center_starts: Indices, width: int) -> NDArray[np.int32]:
     return schedule.owners(schedule.piece_starts(center_starts, width))
 
 
-def _batch(rows: Rows, model: Model, progress: Array, width: int) -> tuple[Batch, Array]:
-    """The batch with its centers in panels of this width, and each panel's problem."""
-    table = rows.runtime.table
-    batch = Batch(table(as_int32, model.starts), table(_panel_starts, model.starts, width), progress)
-    return batch, table(_panel_owners, model.starts, width)
-
-
-def _scan(rows: Rows, model: Model, batch: Batch, hard: Hard, labels: Array) -> Launch:
-    device = rows.runtime.device
-    threads = plan.scan_threads(int(np.diff(model.starts).max()), rows.n_features, device)
-    blocks = 2 if device.small else device.n_multiprocessors * 1024 // threads
-    arguments = rows.points, model.centers, batch, hard, labels, model.metric
-    return rows.runtime.bind(scan_kernel(rows.storage, storage_of(model.centers)), blocks, threads, *arguments)
-
-
-def _scratch(rows: Rows) -> tuple[Hard, Array, Launch]:
-    """The list of hard rows, the tallies, and one launch that empties both."""
-    xp, n_problems = rows.runtime.xp, len(rows.starts) - 1
-    counters = xp.empty((n_problems + 1, TALLY_COLUMNS), np.int32)
-    hard = Hard(xp.empty((rows.count, 2), np.int32), counters[n_problems])
-    return hard, counters, rows.runtime.filler(counters, 0)
-
-
 def _every_row(starts: Indices) -> NDArray[np.int32]:
     return as_int32(np.stack([schedule.owners(starts), np.arange(starts[-1])], axis=1))
 
@@ -79,111 +67,51 @@ def _hard_count(count: int) -> NDArray[np.int32]:
     return as_int32(count * (np.arange(2) == N_HARD))
 
 
-class ScanAssigner:
+class OnlyCenter(Assignment):
+    """Each problem has one center."""
+
+    def __init__(self, rows: Rows, model: Model, labels: Array) -> None:
+        super().__init__(rows, model, labels)
+        self.launches = [self.runtime.filler(labels, 0)]
+
+
+class ScanAssignment(Assignment):
     """For a handful of rows, preparing a screen would cost more than it saves."""
 
-    def __init__(self, rows: Rows) -> None:
-        table = rows.runtime.table
-        self.rows = rows
-        self.hard = Hard(table(_every_row, rows.starts), table(_hard_count, rows.count))
-
-    def launches(self, model: Model, progress: Array, labels: Array) -> list[Launch]:
-        starts = self.rows.runtime.table(as_int32, model.starts)
-        return [_scan(self.rows, model, Batch(starts, starts, progress), self.hard, labels)]
+    def __init__(self, rows: Rows, model: Model, labels: Array) -> None:
+        super().__init__(rows, model, labels)
+        table = self.runtime.table
+        starts = table(as_int32, model.starts)
+        hard = Hard(table(_every_row, rows.starts), table(_hard_count, rows.count))
+        self.launches = [self._scan(Batch(starts, starts, model.progress), hard)]
 
 
-class DirectAssigner:
-    def __init__(self, rows: Rows, model: Model, direct: plan.Direct) -> None:
-        self.rows, self.direct = rows, direct
+class DirectAssignment(Assignment):
+    """Direct differences in float32, and an exact scan for the near-ties."""
+
+    def __init__(self, rows: Rows, model: Model, labels: Array, direct: plan.Direct) -> None:
+        super().__init__(rows, model, labels)
+        runtime = self.runtime
         # Unshifted, float32 coordinates are only scaled by a power of two, which is exact.
         exact = rows.storage.narrow and model.centers.dtype == np.float32
         exact = exact and model.metric == rules.EUCLIDEAN
-        self.frame = rows.frame(model.metric, shifted=not exact)
-        self.rounding = 0.0 if exact else 1.01 * 2.0**-24
-        self.hard, self.tallies, self.reset = _scratch(rows)
-
-    def launches(self, model: Model, progress: Array, labels: Array) -> list[Launch]:
-        rows, direct, runtime = self.rows, self.direct, self.rows.runtime
-        batch, owners = _batch(rows, model, progress, plan.DIRECT_PANEL)
+        frame, rounding = rows.frame(model.metric, not exact), 0.0 if exact else 1.01 * 2.0**-24
+        hard, tallies, reset = self._scratch()
+        batch, owners, place_labels = self._batch(plan.DIRECT_PANEL)
         depth = direct.depth * plan.ceil_div(rows.n_features, direct.depth)
-        panels = runtime.xp.empty((len(owners), depth, plan.DIRECT_PANEL), np.float32)
+        values = runtime.xp.empty((len(owners), depth, plan.DIRECT_PANEL), np.float32)
+        panels = Panels(values, owners, place_labels, center_info=0, discounts=0)
         tiles = runtime.table(schedule.pieces, rows.starts, direct.tile_rows, model.starts)
-        return [
-            self.reset,
+        self.launches = [
+            reset,
             runtime.bind(
-                transpose_centers, plan.ceil_div(len(owners) * plan.DIRECT_PANEL, 64), 64,
-                model.centers, batch, owners, self.frame, panels, self.tallies,
+                transpose_centers, plan.ceil_div(len(place_labels), 64), 64,
+                model.centers, batch, frame, panels, tallies,
             ),
             runtime.bind(
                 direct_kernel(rows.storage.dtype, direct), len(tiles), direct.threads,
-                rows.points, tiles, batch, self.frame, panels.ravel(), self.tallies, self.hard,
-                labels, self.rounding, model.metric,
+                rows.points, tiles, batch, frame, values.ravel(), tallies, hard, labels, rounding,
+                model.metric,
             ),
-            _scan(rows, model, batch, self.hard, labels),
-        ]  # fmt: skip
-
-
-class TensorCoreAssigner:
-    def __init__(self, rows: Rows, metric: int, screen: plan.Screen) -> None:
-        self.rows, self.screen, runtime = rows, screen, rows.runtime
-        empty = runtime.xp.empty
-        self.frame = rows.frame(metric, shifted=True)
-        self.n_chunks = plan.ceil_div(rows.n_features, screen.depth)
-        self.words = empty((rows.count, self.n_chunks * screen.depth // 2), np.uint32)
-        self.row_info = empty((rows.count, 2), np.float32)
-        runtime.bind(
-            pack_rows_kernel(rows.storage, 4 if screen.depth == 16 else 8), len(rows.spans), THREADS,
-            rows.points, rows.spans, self.frame, self.words, self.row_info,
-        )()  # fmt: skip
-        self.top_two = empty((rows.count, 2), np.int32)
-        self.hard, tallies, self.reset = _scratch(rows)
-        n_tiles = rows.count // screen.tile_rows + len(rows.starts) - 1  # at most
-        self.doubts = Doubts(
-            queue=empty((rows.count, 3), np.int32),
-            rechecks=empty((n_tiles, 3), np.int32),
-            candidates=empty(plan.candidate_capacity(n_tiles * screen.tile_rows), np.int32),
-            counts=self.hard.counts,
-            tallies=tallies,
-        )
-
-    def launches(self, model: Model, progress: Array, labels: Array) -> list[Launch]:
-        rows, screen, runtime = self.rows, self.screen, self.rows.runtime
-        batch, owners = _batch(rows, model, progress, screen.width)
-        panels = runtime.xp.empty(len(owners) * self.n_chunks * screen.stage_words, np.uint32)
-        center_info = runtime.xp.empty((len(model.centers), 2), np.float32)
-        tiles = runtime.table(schedule.pieces, rows.starts, screen.tile_rows, model.starts)
-        operands = Operands(
-            self.words.ravel(), self.row_info, panels, self.n_chunks, tiles, self.top_two, labels
-        )
-        n_multiprocessors = runtime.device.n_multiprocessors
-        make_kernel = hopper_kernel if screen.kind == "wgmma" else mma_kernel
-        first_pass, second_pass = (
-            runtime.bind(
-                make_kernel(screen, collecting),
-                n_multiprocessors * screen.blocks_per_multiprocessor, screen.threads,
-                operands, self.doubts, batch, shared=screen.shared_bytes,
-            )
-            for collecting in (False, True)
-        )  # fmt: skip
-        return [
-            self.reset,
-            runtime.bind(
-                pack_centers_kernel(screen), len(owners) * screen.width * 32 // THREADS, THREADS,
-                model.centers, batch, owners, self.frame, self.n_chunks, panels, center_info,
-                self.doubts.tallies,
-            ),
-            first_pass,
-            runtime.bind(
-                certify, len(rows.spans), THREADS,
-                rows.spans, rows.row_starts, batch, self.frame, operands, center_info, self.doubts,
-                self.hard, screen.drift(rows.n_features), model.metric, screen.tile_rows,
-            ),
-            second_pass,
-            runtime.bind(
-                settle_kernel(rows.storage, storage_of(model.centers)),
-                plan.filling_blocks(runtime.device), THREADS,
-                rows.points, model.centers, batch, self.doubts, self.hard, labels, model.metric,
-                screen.tile_rows,
-            ),
-            _scan(rows, model, batch, self.hard, labels),
+            self._scan(batch, hard),
         ]  # fmt: skip

@@ -51,8 +51,8 @@ class GpuBackend:
 
     def block_bytes(self, n_points: int, n_centers: int, n_features: int) -> int:
         rounded = 2 * (n_features + -n_features % (16 if n_features <= 128 else 64))
-        # Lists of doubts and moves take 70 bytes a row; lengths and relocation can take 90 more.
-        for_rows = n_points * (rounded + 160) + 4 * plan.candidate_capacity(n_points + 512)
+        # Lists of doubts and moves take 90 bytes a row; lengths and relocation can take 90 more.
+        for_rows = n_points * (rounded + 180) + 4 * plan.candidate_capacity(n_points + 512)
         return for_rows + (n_centers + 256) * (2 * rounded + 64) + 2**18
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -1,24 +1,34 @@
 """Rows that are on the GPU, as a `Source` for the Lloyd loop."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
 from flashkm_numba.gpu import plan, schedule
-from flashkm_numba.gpu.assign import Assigner, make_assigner
+from flashkm_numba.gpu.assign import Assignment, DirectAssignment, OnlyCenter, ScanAssignment
 from flashkm_numba.gpu.kernels.common import THREADS
 from flashkm_numba.gpu.kernels.measure import measure_kernel
 from flashkm_numba.gpu.kernels.sort import count_labels
 from flashkm_numba.gpu.kernels.survey import INFINITY_BITS, survey_kernel
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.runtime import Launch, Runtime, as_int32, run_all, storage_of
+from flashkm_numba.gpu.screening import ScreenedAssignment
 from flashkm_numba.gpu.seed import plus_plus
 from flashkm_numba.gpu.update import update_launches
 from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
 
 _UNLABELED = 0xFF  # as every byte of an int32, -1
+
+
+def _new_assignment(rows: Rows, model: Model, labels: Array) -> Assignment:
+    if len(model.centers) == len(model.starts) - 1:
+        return OnlyCenter(rows, model, labels)
+    choice = plan.choose_assign(rows.count, rows.n_features, rows.runtime.device)
+    if isinstance(choice, plan.Screen):
+        return ScreenedAssignment(rows, model, labels, choice)
+    if isinstance(choice, plan.Direct):
+        return DirectAssignment(rows, model, labels, choice)
+    return ScanAssignment(rows, model, labels)
 
 
 class GpuBlock:
@@ -37,7 +47,6 @@ class GpuBlock:
         self.weighted = weights is not None
         self.burst = 1 if runtime.device.small else 10
         self.rows = Rows(runtime, points, weights, starts)
-        self._assigners: dict[Any, Assigner] = {}
         self.forget()
 
     @property
@@ -47,7 +56,8 @@ class GpuBlock:
     @labels.setter
     def labels(self, labels: Array) -> None:
         self._labels = labels
-        self._model: Model | None = None  # whose launches are bound
+        self._assignment: Assignment | None = None
+        self._update: list[Launch] = []
 
     def forget(self) -> None:
         self.labels = self.runtime.xp.empty(self.rows.count, np.int32)
@@ -63,36 +73,26 @@ class GpuBlock:
         bits[:, ::2] = INFINITY_BITS - bits[:, ::2]
         return bits.view(np.float64)
 
-    def _bind(self, model: Model) -> None:
-        """Get ready to label by this model."""
-        if self._model is model:
-            return
-        self._model = None
-        self._update: list[Launch] = []
-        if len(model.centers) == len(model.starts) - 1:
-            self._assign = [self.runtime.filler(self.labels, 0)]
-        else:
-            key = model.metric, model.centers.dtype
-            if key not in self._assigners:
-                self._assigners[key] = make_assigner(self.rows, model)
-            self._assign = self._assigners[key].launches(model, model.progress, self.labels)
-        self._model = model
+    def _assign(self, model: Model) -> Assignment:
+        """The launches that label by this model, which are kept for the next call."""
+        if self._assignment is None or self._assignment.model is not model:
+            self._assignment, self._update = None, []  # frees their buffers first
+            self._assignment = _new_assignment(self.rows, model, self.labels)
+        return self._assignment
 
     def sweep(self, model: Model) -> None:
-        self._bind(model)
-        if not self._update:
-            previous = self.runtime.upload(self.labels)
-            self._update = update_launches(self.rows, model, self.labels, previous)
-        run_all(self._assign)
+        assignment = self._assign(model)
+        previous = None if self._update else self.runtime.upload(self.labels)
+        run_all(assignment.launches)
+        self._update = self._update or update_launches(self.rows, model, self.labels, previous)
         run_all(self._update)
 
     def label(self, model: Model) -> None:
-        self._bind(model)
-        self._update = []
-        # The bound launches skip problems that are not running, so all pass for running meanwhile.
+        assignment, self._update = self._assign(model), []
+        # The launches skip problems that are not running, so all pass for running meanwhile.
         progress = self.runtime.upload(model.progress)
         self.runtime.filler(model.progress, rules.RUNNING)()
-        run_all(self._assign)
+        run_all(assignment.launches)
         self.runtime.copy(model.progress, progress)
 
     def measure(self, model: Model, distances: Array | None = None) -> Indices:
@@ -153,4 +153,13 @@ class GpuBlock:
         return plus_plus(self.rows, sample, sample_starts, draws, starts)
 
     def replayable(self, step: Launch) -> Launch:
-        return self.runtime.replayable(step)
+        replay, n_steps = self.runtime.replayable(step), 0
+
+        def tended() -> None:
+            nonlocal replay, n_steps
+            if self._assignment and self._assignment.tend(n_steps):
+                replay = self.runtime.replayable(step)
+            replay()
+            n_steps += 1
+
+        return tended

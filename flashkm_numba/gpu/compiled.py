@@ -23,22 +23,14 @@ _PACKAGE = Path(__file__).parent.parent
 _SOURCES = ("gpu/**/*.py", "bits.py", "exact.py", "rules.py")
 
 
-def describe(argument: Any) -> Any:
-    """A hashable stand-in for an argument's Numba type; far quicker than `numba.typeof`."""
-    if isinstance(argument, tuple):
-        return type(argument), *map(describe, argument)
+def numba_type(argument: Any) -> Any:
+    """The type that a kernel sees. Unlike `numba.typeof`, this waits for no stream."""
     if isinstance(argument, int | float):
-        return float if isinstance(argument, float) else int
-    return argument.dtype, argument.ndim, argument.flags.c_contiguous
-
-
-def numba_type(description: Any) -> Any:
-    if description in (int, float):
-        return types.int64 if description is int else types.float64
-    if isinstance(description[0], type):
-        return types.BaseTuple.from_types([*map(numba_type, description[1:])], description[0])
-    dtype, ndim, contiguous = description
-    return types.Array(numba.from_dtype(dtype), ndim, "C" if contiguous else "A")
+        return types.int64 if isinstance(argument, int) else types.float64
+    if isinstance(argument, tuple):
+        return types.BaseTuple.from_types([*map(numba_type, argument)], type(argument))
+    layout = "C" if argument.flags.c_contiguous else "A"
+    return types.Array(numba.from_dtype(argument.dtype), argument.ndim, layout)
 
 
 @cache
@@ -51,14 +43,15 @@ def _folder() -> Path:
 
 
 def machine_code(kernel: Any, arguments: tuple[Any, ...], cc: tuple[int, int]) -> tuple[str, bytes]:
-    """The entry point's name and the cubin, for arguments so described."""
-    key = repr((getattr(kernel, "constants", ()), arguments, cc)).encode()
+    """The entry point's name and the cubin, for arguments of these types."""
+    signature = [*map(numba_type, arguments)]
+    key = repr((getattr(kernel, "constants", ()), [*map(str, signature)], cc)).encode()
     path = _folder() / f"{kernel.py_func.__name__}-{hashlib.sha256(key).hexdigest()[:16]}"
     with suppress(OSError, ValueError):
         digest, name, cubin = path.read_bytes().split(b"\n", 2)
         if digest == hashlib.sha256(cubin).hexdigest().encode():
             return name.decode(), cubin
-    cubin = compile_cubin(kernel, [*map(numba_type, arguments)], cc)
+    cubin = compile_cubin(kernel, signature, cc)
     entry = re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode()
     with suppress(OSError):  # a read-only home only costs the next process time
         path.parent.mkdir(parents=True, exist_ok=True)

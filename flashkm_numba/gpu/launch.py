@@ -15,7 +15,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from flashkm_numba.gpu.compiled import describe, machine_code
+from flashkm_numba.gpu.compiled import machine_code
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.runtime import Launch
 from flashkm_numba.gpu.staging import StagedLane, copy_to_device
@@ -23,7 +23,7 @@ from flashkm_numba.interface import Array
 
 _DYNAMIC_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
-_STEPS_BEFORE_A_GRAPH = 5  # building one costs about as much as launching that many by hand
+_STEPS_BEFORE_A_GRAPH = 1  # the first step allocates and compiles, which a recording must not
 
 
 @cache
@@ -34,7 +34,9 @@ def _limits(device_id: int) -> Device:
     )
 
 
-@cache
+_loaded: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+
 def _load(kernel: Any, arguments: tuple[Any, ...], shared: int, device_id: int) -> tuple[Any, Any]:
     """The driver's handle of the kernel, and the CuPy object that keeps it loaded."""
     name, cubin = machine_code(kernel, arguments, _limits(device_id).capability)
@@ -46,17 +48,21 @@ def _load(kernel: Any, arguments: tuple[Any, ...], shared: int, device_id: int) 
     return driver.CUfunction(function.ptr), function
 
 
-def _flatten(arguments: tuple[Any, ...], words: list[int]) -> None:
-    """Lay arguments out as Numba's kernels expect them, in 64-bit words."""
+def _flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
+    """Lay arguments out in 64-bit words as Numba's kernels expect them, and note their types."""
     for value in arguments:
-        if isinstance(value, cupy.ndarray):
-            words += 0, 0, value.size, value.itemsize, value.data.ptr, *value.shape, *value.strides
-        elif isinstance(value, tuple):
-            _flatten(value, words)
-        elif isinstance(value, float):
-            words += struct.unpack("q", struct.pack("d", value))
-        else:
+        kind: Any = type(value)
+        if kind is int:
             words.append(value)
+        elif kind is float:
+            words += struct.unpack("q", struct.pack("d", value))
+        elif issubclass(kind, tuple):
+            _flatten(value, words, kinds)
+        else:
+            shape = value.shape
+            words += 0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides
+            kind = value.dtype, len(shape), value.flags.c_contiguous
+        kinds.append(kind)
 
 
 @lru_cache(maxsize=64)
@@ -79,9 +85,13 @@ class CudaRuntime:
         self._target = self.stream.ptr  # where launches go; elsewhere while a graph is recorded
 
     def bind(self, kernel: Any, blocks: int, threads: int, *args: Any, shared: int = 0) -> Launch:
-        function, _ = _load(kernel, tuple(map(describe, args)), shared, self.device_id)
         words: list[int] = []
-        _flatten(args, words)
+        kinds = [kernel.py_func, shared, self.device_id]
+        _flatten(args, words, kinds)
+        key = tuple(kinds)
+        function, _ = _loaded.get(key) or _loaded.setdefault(
+            key, _load(kernel, args, shared, self.device_id)
+        )
         size = 8 * len(words)
         buffer = word_array("q", [*words, size, _PARAMETER_BUFFER, 0, _PARAMETER_SIZE, 0, 0])
         address = buffer.buffer_info()[0]

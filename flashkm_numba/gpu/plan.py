@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
 BUCKET_CAPACITY = (1024, 4608)  # the sizes of private tables, in sums; the larger fills 36 KB
+MOST_SKIPPABLE_PANELS = 1024
 
 _MOST_DIRECT_FEATURES = 4
 _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
@@ -84,7 +85,7 @@ class Screen(NamedTuple):
         Hopper aligns 16 products at a time with two spare bits. For other cards each addend is
         allowed to lose a whole unit in the last place.
         """
-        return ((8 if self.kind == "wgmma" else 24) * -(-n_features // 16) + 8) * 2.0**-23
+        return ((6 if self.kind == "wgmma" else 24) * -(-n_features // 16) + 8) * 2.0**-23
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -96,23 +97,25 @@ def power_of_two(at_least: int) -> int:
 
 
 def hopper_screen(n_features: int, device: Device) -> Screen:
-    """Rows stay in registers up to 256 features; three consumers fit up to 160."""
+    """Rows stay in registers up to 256 features; the fewer those, the more consumers fit."""
     depth = 16 * ceil_div(n_features, 16)
     if depth <= 256:
-        screen = Screen("wgmma", depth, True, width=128, n_warps=12 if depth <= 160 else 8)
+        n_warps = 16 if depth <= 32 else 12 if depth <= 160 else 8
+        screen = Screen("wgmma", depth, True, width=128, n_warps=n_warps)
     else:
         screen = Screen("wgmma", 64, False, width=256, n_warps=8)
     return screen._replace(n_stages=min(6, device.shared_bytes // screen.shared_bytes))
 
 
 def mma_screen(n_features: int, device: Device) -> Screen:
-    """Each warp takes 32 rows, since with 16 it would wait on shared memory."""
+    """Two blocks share a multiprocessor, so that one multiplies while the other copies."""
     kind = "mma_k16" if device.capability >= (8, 0) else "mma_k8"
     depth = 16 * ceil_div(n_features, 16)
     resident = depth <= 128
     if device.small:
         return Screen(kind, depth if resident else 64, resident, width=64, n_warps=1)
-    return Screen(kind, depth if resident else 64, resident, 64, 4, 4, blocks_per_multiprocessor=2)
+    screen = Screen(kind, depth if resident else 64, resident, 128, 8, blocks_per_multiprocessor=2)
+    return screen if 2 * screen.shared_bytes <= device.shared_bytes else screen._replace(width=64)
 
 
 def choose_assign(n_rows: int, n_features: int, device: Device) -> Screen | Direct | None:
@@ -128,6 +131,20 @@ def choose_assign(n_rows: int, n_features: int, device: Device) -> Screen | Dire
     if device.capability == (9, 0):
         return hopper_screen(n_features, device)
     return mma_screen(n_features, device)
+
+
+def may_skip(n_rows: int, n_features: int, n_clusters: int, screen: Screen, device: Device) -> bool:
+    """Whether a pass is long enough to repay sorting for skipping, and its tables small enough."""
+    n_panels = ceil_div(n_clusters, screen.width)
+    if device.small:
+        return n_panels > 1
+    table_bytes = n_panels * (4 * n_clusters + 2 * n_rows // screen.tile_rows)
+    return (
+        4 <= n_panels <= MOST_SKIPPABLE_PANELS
+        and n_rows >= 8 * n_clusters
+        and n_rows * n_clusters * max(n_features, 64) >= device.n_multiprocessors << 30
+        and table_bytes <= 1 << 28
+    )
 
 
 def choose_buckets(n_rows: int, most_clusters: int, n_features: int, n_limbs: int) -> int | None:

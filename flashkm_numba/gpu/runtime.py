@@ -60,7 +60,7 @@ class Runtime(Protocol):
         """How much more can be allocated."""
 
     def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> Array:
-        """`make(*args)` on the device, for reading only. The arguments are ints or int64 arrays."""
+        """`make(*args)` on the device, for reading only. The arguments are hashable, or integer arrays."""
 
     def replayable(self, step: Launch) -> Launch:
         """A quicker way to repeat the launches that `step` makes."""
@@ -90,6 +90,10 @@ def as_int32(values: NDArray[Any]) -> NDArray[np.int32]:
 
 def same(values: NDArray[Any]) -> NDArray[Any]:
     return values
+
+
+def nothing(dtype: str, ndim: int) -> NDArray[Any]:
+    return np.empty((0,) * ndim, dtype)
 
 
 def ones(count: int) -> NDArray[np.float64]:

@@ -9,6 +9,11 @@ def owners(starts: NDArray[np.int64]) -> NDArray[np.int32]:
     return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
 
 
+def longest(starts: NDArray[np.int64]) -> int:
+    """The most items that a problem has."""
+    return int((starts[1:] - starts[:-1]).max())
+
+
 def piece_starts(starts: NDArray[np.int64], size: int) -> NDArray[np.int64]:
     """Each problem's first piece, when its items are taken `size` at a time."""
     return np.concatenate([[0], np.cumsum(-(-np.diff(starts) // size))])
@@ -30,3 +35,11 @@ def pieces(
     if center_starts is None or len(center_starts) == 2:
         return table
     return table[np.argsort(-np.diff(center_starts)[problems], kind="stable")]
+
+
+def place_labels(center_starts: NDArray[np.int64], width: int) -> NDArray[np.int32]:
+    """The label at each place, when each problem's centers fill whole panels; -1 for padding."""
+    place_starts = width * piece_starts(center_starts, width)
+    problems = owners(place_starts)
+    labels = np.arange(len(problems)) - place_starts[problems]
+    return np.where(labels < np.diff(center_starts)[problems], labels, -1).astype(np.int32)

@@ -21,7 +21,7 @@ def update_launches(rows: Rows, model: Model, labels: Array, previous: Array) ->
     batch = Batch(center_starts, center_starts, model.progress)
     lows, owners = runtime.table(same, model.grid.lows), runtime.table(schedule.owners, model.starts)
     sums = Sums(model.sums, lows, owners, *rows.facts(model.metric)[2:])
-    most_clusters = int(np.diff(model.starts).max())
+    most_clusters = schedule.longest(model.starts)
     capacity = plan.choose_buckets(rows.count, most_clusters, rows.n_features, n_limbs)
     if capacity is None:
         return _sort_inverse(rows, batch, sums, labels, previous)

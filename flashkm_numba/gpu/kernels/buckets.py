@@ -18,9 +18,9 @@ from flashkm_numba.gpu.kernels.common import (
     stretch,
 )
 from flashkm_numba.gpu.kernels.segments import Sums
-from flashkm_numba.gpu.kernels.sort import count_changes
 from flashkm_numba.gpu.kernels.warp import reserve
 from flashkm_numba.interface import Array
+from flashkm_numba.rules import N_CHANGED
 
 _LOOKS = 4  # rows that a thread looks at in each round
 ROUND = _LOOKS * THREADS
@@ -53,7 +53,7 @@ def buckets_kernel(dtype: str, capacity: int) -> Any:
     @device
     def list_changes(
         labels: Array, previous: Array, first: int, last: int, changes: Array, count: Array
-    ) -> int:
+    ) -> None:
         found = 0
         for i in range(_LOOKS):
             row = uint32(min(first + i * THREADS, last - 1))
@@ -66,7 +66,6 @@ def buckets_kernel(dtype: str, capacity: int) -> Any:
                 changes[0, place], changes[1, place] = row, previous[row]
                 previous[row] = labels[row]
                 place += 1
-        return n_found
 
     @device
     def move_column(
@@ -107,8 +106,9 @@ def buckets_kernel(dtype: str, capacity: int) -> Any:
             if thread == 0:
                 count[0] = 0
             cuda.syncthreads()
-            n_changed += list_changes(labels, previous, round_first + thread, last, changes, count)
+            list_changes(labels, previous, round_first + thread, last, changes, count)
             cuda.syncthreads()
+            n_changed += count[0]
             for item in range(thread, count[0] * n_columns, THREADS):
                 change, column = divmod(uint32(item), n_columns)
                 row, old = uint32(changes[0, change]), changes[1, change]
@@ -118,6 +118,7 @@ def buckets_kernel(dtype: str, capacity: int) -> Any:
             total = read_wide(table, i)
             if total:
                 cuda.atomic.add(flat_limbs, base * cluster_size + i, total)
-        count_changes(batch, problem, n_changed)
+        if thread == 0 and n_changed:
+            cuda.atomic.add(batch.progress, (problem, N_CHANGED), n_changed)
 
     return update_buckets

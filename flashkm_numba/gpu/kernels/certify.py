@@ -7,15 +7,25 @@ from numba import float32, int32, uint32
 
 from flashkm_numba.bits import bits_float32, float32_bits
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, entry, is_running, stretch
+from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, entry, is_running
 from flashkm_numba.gpu.kernels.doubts import N_RECHECKS, Doubts, Hard, add_hard_row
 from flashkm_numba.gpu.kernels.frame import Frame
-from flashkm_numba.gpu.kernels.pack import LONGEST, N_DOUBTS, REACH, ROUGHEST, oracle_slack
-from flashkm_numba.gpu.kernels.screen import Operands
-from flashkm_numba.gpu.kernels.warp import reserve
+from flashkm_numba.gpu.kernels.pack import (
+    COARSEST,
+    DISCOUNT,
+    LONGEST,
+    N_DOUBTS,
+    REACH,
+    ROUGHEST,
+    Panels,
+    oracle_slack,
+)
+from flashkm_numba.gpu.kernels.warp import reserve, warp_sum
+from flashkm_numba.gpu.ptx import load2, load4
 from flashkm_numba.interface import Array
 
 SAFETY = 1.03  # covers the rounding of the bound's own float32 arithmetic and inputs
+_AHEAD = 4  # rows that a thread judges between two of its warp's atomics
 
 
 class Bounds(NamedTuple):
@@ -23,33 +33,74 @@ class Bounds(NamedTuple):
 
     longest: Any  # the length of the longest screened center
     roughest: Any  # the largest rounding error of one
+    coarsest: Any  # the largest such error as a share of the center's length
+    discount: Any  # what the screen took off each center's score, for each unit of its length
     subnormal: Any  # the most that float16's subnormals can add to a vector's error
     drift: Any  # the tensor cores' error, as a share of the largest partial sum
     slack: Any
 
 
 @device
+def problem_bounds(frame: Frame, tallies: Array, problem: int, drift: float, angular: int) -> Bounds:
+    n_features = frame.shifts.shape[1]
+    return Bounds(
+        bits_float32(tallies[problem, LONGEST]),
+        bits_float32(tallies[problem, ROUGHEST]),
+        bits_float32(tallies[problem, COARSEST]),
+        bits_float32(tallies[problem, DISCOUNT]),
+        float32(2.0**-24) * math.sqrt(float32(n_features)),
+        float32(drift),
+        oracle_slack(frame, tallies, problem, n_features, angular),
+    )
+
+
+@device
+def rounding_bound(length: Any, bounds: Bounds) -> Any:
+    """The most that rounding moved a screened center that is no longer than this."""
+    return min(bounds.roughest, float32(2.0**-11) * length + bounds.subnormal)
+
+
+@device
+def score_error(row_length: Any, length: Any, distance: Any, bounds: Bounds) -> Any:
+    """The most that the tensor cores lose of a score, given the lengths of its two vectors."""
+    row_length += float32(2.0**-12)  # subnormal factors are aligned as if they were larger
+    across = min(distance * distance, float32(2) * row_length * length)
+    largest_sum = float32(0.5) * (row_length * row_length + length * length + across)
+    return bounds.drift * (largest_sum + bounds.discount * length)
+
+
+@device
 def margin(
-    best: Any, half_norm: Any, row_error: Any, length: Any, error: Any, bounds: Bounds
+    best: Any, row_length: Any, row_error: Any, length: Any, error: Any, bounds: Bounds
 ) -> tuple[Any, Any]:
-    """How far above `best` the true winner can score, and how far from the origin it can be.
+    """How far above `best` the true winner can score, and how far from the row it can be.
 
     `length` and `error` belong to the center that scored `best`.
     """
-    half, two, safety = float32(0.5), float32(2), float32(SAFETY)
-    best = max(best, float32(0))
-    floor = half_norm + float32(2.0**-12) * (math.sqrt(two * half_norm) + float32(2.0**-12))
-    drift = bounds.drift * (floor + half * length * length + best)
-    radius = math.sqrt(two * (best + two * drift)) + row_error + error
-    radius += math.sqrt(two * bounds.slack)
-    reach = safety * (math.sqrt(two * half_norm) + row_error + radius)
-    rival_error = min(bounds.roughest, float32(2.0**-11) * reach + bounds.subnormal)
-    rival_length = min(bounds.longest, reach + rival_error)
-    rival_radius = radius + rival_error + row_error
-    rival_drift = floor + half * (rival_length * rival_length + rival_radius * rival_radius)
-    apart = min(two * radius + rival_error, length + rival_length)
-    rounding = row_error * apart + error * radius + rival_error * (radius + rival_error)
-    return safety * (rounding + drift + bounds.drift * rival_drift + bounds.slack), reach
+    two, discount = float32(2), bounds.discount
+    drift = score_error(row_length, length, row_length + length, bounds)
+    seen = math.sqrt(two * (max(best + discount * length, float32(0)) + two * drift))
+    radius = seen + row_error + error + math.sqrt(two * bounds.slack)
+    reach = float32(SAFETY) * (row_length + row_error + radius)
+    rival_error = rounding_bound(reach, bounds)
+    rival_length, rival_radius = min(bounds.longest, reach + rival_error), radius + rival_error
+    apart = min(radius + rival_radius, length + rival_length)
+    rounding = row_error * apart + rival_error * rival_radius + discount * min(length, apart)
+    unpaid = max(row_error + bounds.coarsest * rival_radius - discount, float32(0))
+    rounding = min(rounding, (row_error + discount) * length + unpaid * rival_length)
+    drift = score_error(row_length, length, seen, bounds)
+    drift += score_error(row_length, rival_length, rival_radius + row_error, bounds)
+    return float32(SAFETY) * (rounding + error * radius + drift + bounds.slack), radius
+
+
+@device
+def _next_discount(radius: Any, row_error: Any, length: Any, bounds: Bounds) -> Any:
+    """A warp's rows vote: a discount pays where centers are short next to their distances."""
+    fitting = length < float32(0.5) * radius < float32(REACH)
+    n_fitting = warp_sum(float32(fitting))
+    need = warp_sum(row_error + bounds.coarsest * radius if fitting else float32(0))
+    discount = float32(1.1) * need / max(n_fitting, float32(1))
+    return discount if n_fitting >= 24 and discount < 1 else float32(0)
 
 
 @device
@@ -67,40 +118,57 @@ def _queue_doubt(
         doubts.rechecks[recheck, 2] = place
 
 
-@cuda.jit
+@device
+def _winner(
+    results: Array, panels: Panels, row: int, first_place: int, bounds: Bounds
+) -> tuple[Any, Any, int, Any, Any]:
+    """A row's two best scores, and the label, length and rounding error behind the best."""
+    best, runner_up, place, _ = load4(results, (row, 0))
+    place = uint32(first_place + place)
+    length, error = load2(panels.center_info, (place, 0))
+    if best == runner_up:  # after a tie the place may be neither's
+        length, error = bounds.longest, bounds.roughest
+    return bits_float32(best), bits_float32(runner_up), panels.labels[place], length, error
+
+
+@cuda.jit(launch_bounds=THREADS)
 def certify(
-    spans: Array, row_starts: Array, batch: Batch, frame: Frame, operands: Operands,
-    center_info: Array, doubts: Doubts, hard: Hard, drift: float, angular: int, tile_rows: int,
+    spans: Array, row_starts: Array, batch: Batch, frame: Frame, results: Array, row_info: Array,
+    panels: Panels, doubts: Doubts, hard: Hard, labels: Array, radii: Array, drift: float,
+    angular: int, tile_rows: int, width: int,
 ) -> None:  # fmt: skip
-    """A block a span and a thread a row."""
+    """A block a span. It labels every row, and notes its radius if `radii` is not empty."""
     problem, first, last = entry(spans, cuda.blockIdx.x)
     if not is_running(batch, problem):
         return
-    first_center, n_clusters = stretch(batch.center_starts, problem)
-    n_features = frame.shifts.shape[1]
-    bounds = Bounds(
-        bits_float32(doubts.tallies[problem, LONGEST]),
-        bits_float32(doubts.tallies[problem, ROUGHEST]),
-        float32(2.0**-24) * math.sqrt(float32(n_features)),
-        float32(drift),
-        oracle_slack(frame, doubts.tallies, problem, n_features, angular),
-    )
-    for warp_first in range(first + (cuda.threadIdx.x & -32), last, THREADS):
-        row, doubtful, limit = uint32(warp_first + cuda.laneid), False, float32(0)
-        if row < last:
-            best = bits_float32(operands.top_two[row, 0])
-            runner_up = bits_float32(operands.top_two[row, 1])
-            center = uint32(first_center + min(operands.labels[row], n_clusters - 1))
-            length, error = center_info[center, 0], center_info[center, 1]
-            if best == runner_up:  # after a tie the label may be neither's
-                length, error = bounds.longest, bounds.roughest
-            half_norm, row_error = operands.row_info[row, 0], operands.row_info[row, 1]
-            width, reach = margin(best, half_norm, row_error, length, error, bounds)
-            limit = max(best, float32(0)) + width
-            if reach < float32(REACH):
-                doubtful = not runner_up > limit
-            else:
+    bounds = problem_bounds(frame, doubts.tallies, problem, drift, angular)
+    first_place, first_row = batch.panel_starts[problem] * width, row_starts[problem]
+    limits = cuda.local.array(_AHEAD, float32)
+    for warp_first in range(first + _AHEAD * (cuda.threadIdx.x & -32), last, _AHEAD * THREADS):
+        doubtful, hopeless = 0, 0
+        for i in range(_AHEAD):
+            row = uint32(min(warp_first + 32 * i + cuda.laneid, last - 1))
+            best, runner_up, label, length, error = _winner(
+                results, panels, row, first_place, bounds
+            )
+            half_norm, row_error = load2(row_info, (row, 0))
+            row_length = math.sqrt(float32(2) * half_norm)
+            room, radius = margin(best, row_length, row_error, length, error, bounds)
+            limits[i] = max(best, float32(0)) + room
+            screened = label >= 0 and float32(SAFETY) * (row_length + row_error + radius) < REACH
+            if warp_first + 32 * i + cuda.laneid < last:
+                doubtful |= int32(screened and not runner_up > limits[i]) << i
+                hopeless |= int32(not screened) << i
+                labels[row] = label
+                if len(radii):
+                    radii[row] = radius if screened else math.inf
+        if warp_first == first_row:
+            panels.discounts[problem] = _next_discount(radius, row_error, length, bounds)
+        place = reserve(doubts.tallies, (problem, N_DOUBTS), cuda.popc(uint32(doubtful)))
+        for i in range(_AHEAD):
+            row = uint32(warp_first + 32 * i + cuda.laneid)
+            if doubtful >> i & 1:
+                _queue_doubt(doubts, problem, first_row, place, row, limits[i], tile_rows)
+                place += 1
+            if hopeless >> i & 1:
                 add_hard_row(hard, problem, row)
-        place = reserve(doubts.tallies, (problem, N_DOUBTS), int32(doubtful))
-        if doubtful:
-            _queue_doubt(doubts, problem, row_starts[problem], place, row, limit, tile_rows)

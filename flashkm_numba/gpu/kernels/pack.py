@@ -1,7 +1,7 @@
 """Round rows and centers to what a screen multiplies, and note how far that moved them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import float32, float64, int32, uint32, uint64
 
@@ -18,7 +18,6 @@ from flashkm_numba.gpu.kernels.common import (
     per_row,
     quad_reader,
     specialized,
-    stretch,
 )
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum, warp_sum
@@ -31,9 +30,19 @@ REACH = 2.0**15  # centers farther than this from the frame's origin are left ou
 LEFT_OUT = 1e30  # their score, and that of the padding
 
 # The columns of `tallies`, which has a row for each problem and starts each assign at zero.
-# The first three hold the bits of a float32: the largest over the problem's centers.
-LONGEST, ROUGHEST, OFF_UNIT, N_DOUBTS = 0, 1, 2, 3
-TALLY_COLUMNS = 4
+# All but the last hold the bits of a float32: the largest over the problem's centers.
+LONGEST, ROUGHEST, COARSEST, DISCOUNT, OFF_UNIT, N_DOUBTS = range(6)
+TALLY_COLUMNS = 6
+
+
+class Panels(NamedTuple):
+    """The centers as a screen takes them: a *place* each, and each problem in whole panels."""
+
+    values: Array
+    owners: Array  # int32: each panel's problem
+    labels: Array  # int32: the label at each place; -1 for padding
+    center_info: Array  # float32 [places, 2]: the rounded center's length, and its error
+    discounts: Array  # float32 [n_problems]; see docs/exactness.md
 
 
 @device
@@ -117,12 +126,10 @@ def pack_rows_kernel(storage: Storage, team: int) -> Any:
 
 
 @device
-def _find_center(batch: Batch, panel_owners: Array, place: int, width: int) -> tuple[int, int]:
-    """The problem of a place in the panels, and the center there: -1 for padding."""
-    problem = panel_owners[uint32(place // width)]
-    first, n_clusters = stretch(batch.center_starts, problem)
-    label = place - batch.panel_starts[uint32(problem)] * width
-    return problem, (first + label if label < n_clusters else -1)
+def _find_center(batch: Batch, panels: Panels, place: int, width: int) -> tuple[int, int]:
+    """The problem of a place, and the center there: -1 for padding."""
+    problem, label = panels.owners[uint32(place // width)], panels.labels[uint32(place)]
+    return problem, (batch.center_starts[uint32(problem)] + label if label >= 0 else -1)
 
 
 @device
@@ -163,11 +170,10 @@ def pack_centers_kernel(screen: Screen) -> Any:
 
     @cuda.jit
     def pack_centers(
-        centers: Array, batch: Batch, panel_owners: Array, frame: Frame, n_chunks: int,
-        panels: Array, center_info: Array, tallies: Array,
-    ) -> None:  # fmt: skip
+        centers: Array, batch: Batch, frame: Frame, n_chunks: int, panels: Panels, tallies: Array
+    ) -> None:
         place = cuda.grid(1) >> 5
-        problem, center = _find_center(batch, panel_owners, place, width)
+        problem, center = _find_center(batch, panels, place, width)
         if not is_running(batch, problem):
             return
         scale = frame_scale(frame, problem)
@@ -180,46 +186,44 @@ def pack_centers_kernel(screen: Screen) -> Any:
             at = word // (depth // 2) * stage_words + word_in_stage(
                 place % width, word % (depth // 2)
             )
-            panels[uint64(first_word + at)] = pair
+            panels.values[uint64(first_word + at)] = pair
             squared_length += square
             squared_error += error
             unframed += raw_left * raw_left + raw_right * raw_right
         squared_length, unframed = warp_sum(squared_length), warp_sum(unframed)
         error = _rounding_error(float32(squared_length), warp_sum(squared_error))
+        length, discount = float32(math.sqrt(squared_length)), panels.discounts[problem]
+        screened = center >= 0 and length <= REACH
+        bias = float32(squared_length / 2 - float64(discount) * length if screened else LEFT_OUT)
         if cuda.laneid == 0:
-            screened = center >= 0 and squared_length <= REACH**2
-            bias = float32(squared_length / 2 if screened else LEFT_OUT)
-            panels[uint64(first_word + width * depth // 2 + place % width)] = float32_bits(bias)
-            if center >= 0:
-                center_info[center, 0] = math.sqrt(squared_length)
-                center_info[center, 1] = error
-                _raise_tally(tallies, problem, OFF_UNIT, abs(unframed - 1))
-            if screened:
-                _raise_tally(tallies, problem, LONGEST, math.sqrt(squared_length))
-                _raise_tally(tallies, problem, ROUGHEST, error)
+            panels.values[first_word + width * depth // 2 + place % width] = float32_bits(bias)
+            store2(panels.center_info, (place, 0), (length, error))
+        facts = length, error, error / max(length, float32(1e-30)), discount, float32(abs(unframed - 1))
+        if cuda.laneid <= OFF_UNIT and center >= 0 and (screened or cuda.laneid == OFF_UNIT):
+            _raise_tally(tallies, problem, cuda.laneid, facts[cuda.laneid])
 
     return pack_centers
 
 
 @cuda.jit
 def transpose_centers(
-    centers: Array, batch: Batch, panel_owners: Array, frame: Frame, panels: Array, tallies: Array
+    centers: Array, batch: Batch, frame: Frame, panels: Panels, tallies: Array
 ) -> None:
-    """For the direct kernel, a thread a place: `panels[panel, feature, place]` in float32."""
+    """For the direct kernel, a thread a place: `values[panel, feature, place]` in float32."""
     place = cuda.grid(1)
-    if place >= len(panels) * DIRECT_PANEL:
+    if place >= len(panels.labels):
         return
-    problem, center = _find_center(batch, panel_owners, place, DIRECT_PANEL)
+    problem, center = _find_center(batch, panels, place, DIRECT_PANEL)
     if not is_running(batch, problem):
         return
     scale, unframed = frame_scale(frame, problem), 0.0
-    for feature in range(panels.shape[1]):
+    for feature in range(panels.values.shape[1]):
         coordinate = float32(math.inf if center < 0 else 0)
         if center >= 0 and feature < centers.shape[1]:
             value = float64(centers[center, feature])
             coordinate = framed(frame, problem, feature, value, scale)
             unframed += value * value
-        panels[place // DIRECT_PANEL, feature, place % DIRECT_PANEL] = coordinate
+        panels.values[place // DIRECT_PANEL, feature, place % DIRECT_PANEL] = coordinate
     if center >= 0:
         _raise_tally(tallies, problem, OFF_UNIT, abs(unframed - 1))
 

@@ -4,8 +4,9 @@ A row's *score* for a center is |x|^2 / 2 + |c|^2 / 2 - x.c of their float16 ver
 the two norms and the tensor cores add the rest. Four neighboring lanes, a *quad*, share a row:
 each holds a quarter of its features (`fragments`) and a quarter of a panel's `scores`.
 
-The same steps make two passes. The first keeps each row's two best scores. The second
-(`collecting`) goes over the doubts alone, and lists every center that scores within a row's limit.
+The same steps make three kinds of pass. `BEST` keeps each row's two best scores. `CANDIDATES` goes
+over the doubts alone, and lists every center that scores within a row's limit. `GAPS` takes the
+centers themselves as rows, and keeps the least score in each panel.
 """
 
 from functools import cache
@@ -25,8 +26,10 @@ from flashkm_numba.gpu.kernels.doubts import (
 from flashkm_numba.gpu.kernels.top_two import SLOTS, read_top_two, reset_top_two, track_top_two
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
 from flashkm_numba.gpu.plan import Screen
-from flashkm_numba.gpu.ptx import load2, load4, store2
+from flashkm_numba.gpu.ptx import load2, load4, store4
 from flashkm_numba.interface import Array
+
+BEST, CANDIDATES, GAPS = 0, 1, 2
 
 # A thread's notes on each of its rows, in a local array `notes[n_rows, NOTES]` of int32.
 ROW, NORM, LIMIT = 0, 1, 2
@@ -38,9 +41,11 @@ class Operands(NamedTuple):
     row_info: Array
     panels: Array  # uint32, flat; see `pack_centers_kernel`
     n_chunks: int  # stages a panel
-    tiles: Array  # the schedule of the first pass
-    top_two: Array  # int32 [n_rows, 2]: the bits of each row's two best scores
-    labels: Array
+    tiles: Array  # the schedule, unless the pass is over the doubts
+    results: Array  # int32; BEST: [n_rows, 4], two scores' bits and a place; GAPS: [n_rows, panels]
+    # Both are empty unless panels are being skipped.
+    order: Array  # int32: the rows, sorted by cluster
+    visits: Array  # int16 [n_tiles, 1 + panels]: how many panels a tile visits, and which
 
 
 class Job(NamedTuple):
@@ -56,14 +61,14 @@ class Job(NamedTuple):
 
 @device
 def center_at(position: int) -> int:
-    """The label of the score at this position in this thread's stream of scores."""
+    """The place in the panels of the score at this position in this thread's stream of scores."""
     return int32((position >> 2) * 16 + (cuda.laneid & 3) * 4 + (position & 3))
 
 
 @cache
-def scheduling(screen: Screen, collecting: bool) -> tuple[Any, Any]:
-    """`count_jobs` and `find_job`: a fixed grid of blocks takes these jobs in turn."""
-    tile_rows = screen.tile_rows
+def scheduling(screen: Screen, kind: int) -> tuple[Any, Any, Any]:
+    """`count_jobs`, `find_job` and `visited`: a fixed grid of blocks takes the jobs in turn."""
+    tile_rows, collecting = screen.tile_rows, kind == CANDIDATES
 
     @device
     def count_parts(doubts: Doubts) -> int:
@@ -88,18 +93,29 @@ def scheduling(screen: Screen, collecting: bool) -> tuple[Any, Any]:
             return Job(tile, first, int32(n_rows), start, end, base)
         problem, first, last = entry(operands.tiles, index)
         base, n_panels = stretch(batch.panel_starts, problem)
+        if len(operands.order):
+            n_panels = int32(operands.visits[uint32(index), 0])
         end = int32(base + n_panels) if is_running(batch, problem) else base
         return Job(int32(index), first, int32(last - first), base, end, base)
 
-    return count_jobs, find_job
+    @device
+    def visited(operands: Operands, job: Job, panel: int) -> int:
+        """The panel that this number in a job's range stands for."""
+        if collecting or len(operands.order) == 0:
+            return int32(panel)
+        return int32(operands.visits[uint32(job.tile), uint32(panel + 1)])
+
+    return count_jobs, find_job, visited
 
 
 @cache
-def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
+def steps(screen: Screen, kind: int) -> tuple[Any, Any, Any, Any, Any]:
     """`begin_rows`, `load_fragments`, `start_scores`, `absorb_scores` and `finish_rows`."""
     n_rows, n_scores, n_words = screen.thread_rows, screen.n_scores, screen.n_words
     depth, vector, tile_rows = screen.depth, screen.vector, screen.tile_rows
     bias_word, load = screen.width * depth // 2, load4 if vector == 4 else load2
+    collecting, tracking, width = kind == CANDIDATES, kind == BEST, screen.width
+    visited = scheduling(screen, kind)[2]
 
     @device
     def place_in_tile(r: int) -> int:
@@ -115,8 +131,9 @@ def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
             if collecting:
                 notes[r, LIMIT] = doubts.queue[row, 1]
                 row = uint32(doubts.queue[row, 0])
-            else:
+            elif tracking:
                 reset_top_two(tracker, r)
+                row = uint32(operands.order[row]) if len(operands.order) else row
             notes[r, ROW] = row
             notes[r, NORM] = float32_bits(operands.row_info[row, 0])
 
@@ -150,28 +167,44 @@ def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
             hits, n_found = uint32(hits & (hits - 1)), int32(n_found + 1)
 
     @device
+    def collect(doubts: Doubts, job: Job, panel: int, r: int, limit: int, scores: Array) -> None:
+        hits = uint64(0)
+        for j in range(n_scores):
+            if float32_bits(scores[r, j]) <= limit:
+                hits |= uint64(1) << uint64(j)
+        if hits:
+            for half in range((n_scores + 31) // 32):
+                some = uint32(hits >> uint64(32 * half))
+                list_candidates(doubts, job, r, some, panel * n_scores + 32 * half)
+
+    @device
+    def note_gap(operands: Operands, job: Job, panel: int, r: int, scores: Array) -> None:
+        least = float32_bits(scores[r, 0])
+        for j in range(1, n_scores):
+            least = min(least, float32_bits(scores[r, j]))
+        least = team_top_two(least, least, int32(0), 4, ALL_LANES)[0]
+        if place_in_tile(r) < job.n_rows:
+            operands.results[uint32(job.first + place_in_tile(r)), uint32(panel)] = least
+
+    @device
     def absorb_scores(
-        doubts: Doubts, job: Job, panel: int, notes: Array, scores: Array, tracker: Array
-    ) -> None:
+        operands: Operands, doubts: Doubts, job: Job, panel: int, notes: Array, scores: Array,
+        tracker: Array,
+    ) -> None:  # fmt: skip
         panel = int32(panel - job.problem_panel)
         for r in range(n_rows):
-            if collecting:
-                hits = uint64(0)
-                for j in range(n_scores):
-                    if float32_bits(scores[r, j]) <= notes[r, LIMIT]:
-                        hits |= uint64(1) << uint64(j)
-                if hits:
-                    for half in range((n_scores + 31) // 32):
-                        some = uint32(hits >> uint64(32 * half))
-                        list_candidates(doubts, job, r, some, panel * n_scores + 32 * half)
-            else:
+            if tracking:
                 for pair in range(n_scores // (2 * SLOTS)):
                     group = panel * (n_scores // SLOTS) + 2 * pair
                     track_top_two(tracker, r, scores, 2 * SLOTS * pair, group)
+            elif collecting:
+                collect(doubts, job, panel, r, notes[r, LIMIT], scores)
+            else:
+                note_gap(operands, job, panel, r, scores)
 
     @device
     def finish_rows(operands: Operands, job: Job, tracker: Array) -> None:
-        if collecting:
+        if not tracking:
             return
         # Every lane of a quad learns every result, and lane r writes that of row r.
         mine, result = cuda.laneid & 3, (int32(0), int32(0), int32(0))
@@ -181,7 +214,8 @@ def steps(screen: Screen, collecting: bool) -> tuple[Any, Any, Any, Any, Any]:
             result = merged if mine == r else result
         if mine < n_rows and place_in_tile(mine) < job.n_rows:
             row = uint32(job.first + place_in_tile(mine))
-            store2(operands.top_two, (row, 0), (result[0], result[1]))
-            operands.labels[row] = result[2]
+            row = uint32(operands.order[row]) if len(operands.order) else row
+            place = int32(visited(operands, job, result[2] // width) * width + result[2] % width)
+            store4(operands.results, (row, 0), (result[0], result[1], place, place))
 
     return begin_rows, load_fragments, start_scores, absorb_scores, finish_rows

@@ -16,7 +16,7 @@ from flashkm_numba.gpu import ptx
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, device, specialized
 from flashkm_numba.gpu.kernels.doubts import Doubts
-from flashkm_numba.gpu.kernels.screen import NOTES, Job, Operands, scheduling, steps
+from flashkm_numba.gpu.kernels.screen import BEST, NOTES, Job, Operands, scheduling, steps
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
 from flashkm_numba.gpu.kernels.warp import ALL_LANES
 from flashkm_numba.gpu.plan import Screen
@@ -27,13 +27,13 @@ _MOST_PREFETCHED = 1 << 18  # bytes of rows; more would push other blocks' rows 
 
 
 @specialized
-def hopper_kernel(screen: Screen, collecting: bool) -> Any:
-    count_jobs, find_job = scheduling(screen, collecting)
-    begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(screen, collecting)
+def hopper_kernel(screen: Screen, kind: int) -> Any:
+    count_jobs, find_job, visited = scheduling(screen, kind)
+    begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(screen, kind)
     start_multiply, wait_for_multiply = ptx.warpgroup_multiply(screen.width, screen.depth)
     n_scores, n_words, depth = screen.n_scores, screen.n_words, screen.depth
     n_stages, stage_words, resident = screen.n_stages, screen.stage_words, screen.resident
-    n_warps, stage_bytes = screen.n_warps, 4 * screen.stage_words
+    n_warps, stage_bytes, in_order = screen.n_warps, 4 * screen.stage_words, kind == BEST
     pool = 65536 // screen.threads // 8 * 8 * (screen.threads // 128) - _PRODUCER_REGISTERS
     give_registers = ptx.set_registers(_PRODUCER_REGISTERS, more=False)
     take_registers = ptx.set_registers(pool // (n_warps // 4) // 8 * 8, more=True)
@@ -61,20 +61,30 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
             ptx.bulk_prefetch(info, 8 * (job.n_rows & -2))
 
     @device
+    def send_panel(
+        operands: Operands, panel: int, ring: int, place: int, phase: int
+    ) -> tuple[int, int]:
+        stage = int32(panel * operands.n_chunks)
+        while stage < int32((panel + 1) * operands.n_chunks):
+            ptx.barrier_wait(empty(ring, place), phase)
+            ptx.barrier_expect(full(ring, place), stage_bytes)
+            source = ptx.global_address(operands.panels, stage * stage_words)
+            ptx.bulk_copy(ring + place * stage_bytes, source, stage_bytes, full(ring, place))
+            place, phase = next_turn(place, phase)
+            stage = int32(stage + 1)
+        return place, phase
+
+    @device
     def produce(operands: Operands, doubts: Doubts, batch: Batch, ring: int) -> None:
         place, phase = int32(0), int32(1)  # a fresh barrier lets a wait for phase 1 pass
         for index in range(cuda.blockIdx.x, count_jobs(operands, doubts), cuda.gridDim.x):
             job = find_job(operands, doubts, batch, index)
-            if not collecting and job.first_panel < job.end_panel:
+            if in_order and len(operands.order) == 0 and job.first_panel < job.end_panel:
                 prefetch_rows(operands, job)
-            stage = job.first_panel * operands.n_chunks
-            while stage < job.end_panel * operands.n_chunks:
-                ptx.barrier_wait(empty(ring, place), phase)
-                ptx.barrier_expect(full(ring, place), stage_bytes)
-                source = ptx.global_address(operands.panels, stage * stage_words)
-                ptx.bulk_copy(ring + place * stage_bytes, source, stage_bytes, full(ring, place))
-                place, phase = next_turn(place, phase)
-                stage += 1
+            panel = job.first_panel
+            while panel < job.end_panel:
+                place, phase = send_panel(operands, visited(operands, job, panel), ring, place, phase)
+                panel = int32(panel + 1)
 
     @device
     def release_stage(ring: int, place: int) -> None:
@@ -128,7 +138,7 @@ def hopper_kernel(screen: Screen, collecting: bool) -> Any:
                 ptx.barrier_wait(full(ring, place), phase)
                 start_scores(shared, place * stage_words, notes, scores)
                 place, phase = multiply_panel(operands, notes, upcoming, scores, ring, place, phase)
-                absorb_scores(doubts, job, panel, notes, scores, tracker)
+                absorb_scores(operands, doubts, job, panel, notes, scores, tracker)
                 panel = int32(panel + 1)
             finish_rows(operands, job, tracker)
 

@@ -15,13 +15,13 @@ from flashkm_numba.interface import Array
 
 
 @specialized
-def mma_kernel(screen: Screen, collecting: bool) -> Any:
+def mma_kernel(screen: Screen, kind: int) -> Any:
     """Each warp keeps its rows in registers, and the block shares each stage of centers.
 
     A block waits for its own copies; the other blocks on the multiprocessor fill the gap.
     """
-    count_jobs, find_job = scheduling(screen, collecting)
-    begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(screen, collecting)
+    count_jobs, find_job, visited = scheduling(screen, kind)
+    begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(screen, kind)
     n_rows, n_scores, n_words = screen.thread_rows, screen.n_scores, screen.n_words
     stage_words, threads, resident = screen.stage_words, screen.threads, screen.resident
     has_k16, n_copies = screen.kind == "mma_k16", -(-stage_words // (4 * threads))
@@ -79,11 +79,12 @@ def mma_kernel(screen: Screen, collecting: bool) -> Any:
                 for chunk in range(n_chunks):
                     if not resident:
                         load_fragments(operands, notes, chunk, fragments)
-                    copy_stage(operands.panels, panel * n_chunks + chunk, shared)
+                    stage = visited(operands, job, panel) * n_chunks + chunk
+                    copy_stage(operands.panels, stage, shared)
                     if chunk == 0:
                         start_scores(shared, 0, notes, scores)
                     multiply(scores, fragments, shared)
-                absorb_scores(doubts, job, panel, notes, scores, tracker)
+                absorb_scores(operands, doubts, job, panel, notes, scores, tracker)
             finish_rows(operands, job, tracker)
 
     return flash_assign_mma

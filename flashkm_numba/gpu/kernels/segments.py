@@ -80,21 +80,24 @@ def segments_kernel(dtype: str, most_limbs: int) -> Any:
         bundle, end = run * length, min((run + 1) * length, n_bundles)
         totals = cuda.local.array((n_columns, most_limbs), int64)
         magics = cuda.local.array(most_limbs, float64)
-        cluster = int32(-1)
-        while bundle < end:
-            moves = load4(sort.moves, BUNDLE * bundle)
-            if cluster < 0:
-                cluster = sort.clusters[uint32(bundle)]
-                low = sums.lows[sums.owners[uint32(cluster)], int32(column == n_features)]
+        if bundle >= end:
+            return
+        moves, cluster, fresh = load4(sort.moves, BUNDLE * bundle), sort.clusters[bundle], True
+        while cluster >= 0:
+            if fresh:
+                low = sums.lows[sums.owners[uint32(cluster)], uint32(column == n_features)]
                 for limb in range(most_limbs):
                     magics[limb] = rounder(low, limb)
                     for j in range(n_columns):
                         totals[j, limb] = 0
+            # The next bundle is looked up first, so that its rows need not wait for that.
             bundle += 1
-            following = sort.clusters[uint32(bundle)] if bundle < end else int32(-1)
+            next_moves = load4(sort.moves, BUNDLE * min(bundle, end - 1))
+            next_cluster = sort.clusters[uint32(bundle)] if bundle < end else int32(-1)
             add_bundle(points, sums, moves, column, stride, magics, totals)
-            if following != cluster:
+            fresh = next_cluster != cluster
+            if fresh:
                 flush(sums, cluster, column, stride, totals)
-                cluster = int32(-1)
+            moves, cluster = next_moves, next_cluster
 
     return sum_segments

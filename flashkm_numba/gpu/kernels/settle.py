@@ -98,8 +98,8 @@ def settle_kernel(storage: Storage, center_storage: Storage) -> Any:
 
     @cuda.jit
     def settle(
-        points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard, labels: Array,
-        angular: int, tile_rows: int,
+        points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard, place_labels: Array,
+        labels: Array, angular: int, tile_rows: int, width: int,
     ) -> None:  # fmt: skip
         member, room = cuda.laneid % TEAM, room_for_candidates(doubts, tile_rows)
         n_doubts = doubts.counts[N_RECHECKS] * tile_rows
@@ -114,16 +114,17 @@ def settle_kernel(storage: Storage, center_storage: Storage) -> Any:
                     add_hard_row(hard, problem, row)
                 continue
             base, candidates = batch.center_starts[problem], doubts.candidates[doubt * room :]
+            label_at = place_labels[batch.panel_starts[problem] * width :]
             best, runner_up, winner = float32(math.inf), float32(math.inf), int32(0)
             for i in range(0 if angular else n_found):
                 best, runner_up, winner = challenge_roughly(
-                    points, row, centers, base + candidates[i], best, runner_up, winner
+                    points, row, centers, base + label_at[candidates[i]], best, runner_up, winner
                 )
             if not is_clear(best, runner_up, points.shape[1]):
                 least, winner = math.inf, int32(_NO_LABEL)
                 for i in range(member, n_found, TEAM):
                     least, winner = challenge_exactly(
-                        points, row, centers, base + candidates[i], angular, least, winner
+                        points, row, centers, base + label_at[candidates[i]], angular, least, winner
                     )
                 _, winner = team_argmin(least, winner, TEAM, team_mask(TEAM))
             if member == 0:

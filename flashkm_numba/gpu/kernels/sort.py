@@ -19,6 +19,7 @@ from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
 
 BUNDLE = 4
+_WARPS = THREADS // 32
 
 
 class Sort(NamedTuple):
@@ -33,14 +34,6 @@ class Sort(NamedTuple):
 
 
 @device
-def count_changes(batch: Batch, problem: int, n_changed: int) -> None:
-    """Add up the warp's changed labels, and add them to the problem's progress."""
-    n_changed = warp_sum(int64(n_changed))
-    if cuda.laneid == 0 and n_changed:
-        cuda.atomic.add(batch.progress, (problem, N_CHANGED), n_changed)
-
-
-@device
 def _bucket(replicas: int, cluster: int) -> int:
     return cluster * replicas + (cuda.blockIdx.x & (replicas - 1))
 
@@ -52,6 +45,7 @@ def rank_moves(spans: Array, batch: Batch, sort: Sort) -> None:
     if not is_running(batch, problem):
         return
     base, n_changed = batch.center_starts[problem], 0
+    changes = cuda.shared.array(_WARPS, int64)
     for warp_first in range(first + (cuda.threadIdx.x & -32), last, THREADS):
         row = uint32(min(warp_first + cuda.laneid, last - 1))
         new, old = sort.labels[row], sort.previous[row]
@@ -67,7 +61,14 @@ def rank_moves(spans: Array, batch: Batch, sort: Sort) -> None:
             if changed:
                 sort.ranks[row, 0], sort.ranks[row, 1] = arrival, departure
                 n_changed += 1
-    count_changes(batch, problem, n_changed)
+    n_changed = warp_sum(n_changed)
+    if cuda.laneid == 0:
+        changes[cuda.threadIdx.x >> 5] = n_changed
+    cuda.syncthreads()
+    if cuda.threadIdx.x < 32:
+        n_changed = warp_sum(changes[cuda.laneid] if cuda.laneid < _WARPS else 0)
+        if cuda.laneid == 0 and n_changed:
+            cuda.atomic.add(batch.progress, (problem, N_CHANGED), n_changed)
 
 
 @cuda.jit

@@ -1,0 +1,54 @@
+"""On clustered data: whether skipping panels will pay, and the orders that make it pay.
+
+A tile of rows can skip a panel only if all its rows are far from all the panel's centers. So
+neighboring centers should share a panel, and rows of one cluster a tile. None of this can change
+a label, so rough samples will do.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashkm_numba import rules
+from flashkm_numba.gpu.rows import Rows
+from flashkm_numba.interface import Array, Model
+
+_SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
+_MOST_IN_REACH = 0.2  # of the centers; a whole tile of rows reaches far more, panel by panel
+_FEWEST_ROWS_THAT_GAIN = 1 / 3
+
+
+def _sample(array: Array, count: int) -> Array:
+    return array[:: -(-len(array) // count)]
+
+
+def is_clustered(rows: Rows, model: Model, labels: Array) -> bool:
+    """Whether enough rows have few centers within twice their distance of their own center."""
+    download = rows.runtime.download
+    points = download(_sample(rows.given, _SAMPLED_ROWS)).astype(np.float64)
+    own = download(model.centers[_sample(labels, _SAMPLED_ROWS)]).astype(np.float64)
+    others = download(_sample(model.centers, _SAMPLED_CENTERS)).astype(np.float64)
+    with np.errstate(all="ignore"):
+        if model.metric != rules.EUCLIDEAN:
+            points /= np.linalg.norm(points, axis=1, keepdims=True)
+        radii = ((points - own) ** 2).sum(axis=1, keepdims=True)
+        own, others = own - own[0], others - own[0]
+        products = np.einsum("ij,kj->ik", own, others)
+        gaps = (own**2).sum(axis=1, keepdims=True) - 2 * products + (others**2).sum(axis=1)
+        in_reach = (gaps <= 4 * radii).mean(axis=1)
+    return bool((in_reach < _MOST_IN_REACH).mean() >= _FEWEST_ROWS_THAT_GAIN)
+
+
+def neighborly_order(rows: Rows, model: Model, width: int) -> NDArray[np.int64]:
+    """The labels in an order that puts neighbors in one panel: the leaves of a k-d tree."""
+    sketch = rows.runtime.download(_sample(model.centers.T, _SAMPLED_FEATURES)).astype(np.float64)
+
+    def arrange(labels: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        if len(labels) <= width:
+            return [labels]
+        coordinates = sketch[:, labels]
+        widest = np.ptp(coordinates, axis=1).argmax()
+        half = -(-len(labels) // (2 * width)) * width
+        labels = labels[np.argpartition(coordinates[widest], half)]
+        return arrange(labels[:half]) + arrange(labels[half:])
+
+    return np.concatenate(arrange(np.arange(len(model.centers))))
