@@ -66,13 +66,14 @@ def the_same_bits_in_any_order(work: ModuleType) -> str:
 
 
 def all_strategies(_: RealGpu, solution: ModuleType) -> dict[str, float]:
-    """The shapes that the ladder leaves out: many clusters with skew, and short rows."""
+    """The shapes that the ladder leaves out: two clusters, many with skew, and short rows."""
     stages = {
         "global atomics": atomics.update,
         "private buckets": buckets.update,
         "segments": solution.update,
     }
-    return race(stages, [Case(2**20, 128, 1024, "skewed"), Case(2**22, 3, 16, "skewed")])
+    shapes = (2**20, 128, 2), (2**20, 128, 1024), (2**22, 3, 16)
+    return race(stages, [Case(*shape, "skewed") for shape in shapes])
 
 
 _ADD = "                total += values[i]\n"

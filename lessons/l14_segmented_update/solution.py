@@ -108,7 +108,7 @@ def update(
 def exact_update(
     gpu: Gpu, points: DeviceArray, labels: DeviceArray, n_clusters: int
 ) -> tuple[DeviceArray, DeviceArray]:
-    """The same, with float64 sums that are rounded only once, and so do not depend on order."""
+    """The same, with sums that are exact until they become float64, and so ignore order."""
     with gpu.once_per_fit():
         low, n_limbs = choose_grid(gpu, points)
     order, offsets, counts = sort(gpu, labels, n_clusters)

@@ -227,7 +227,7 @@ class RealStream:
     def __init__(self, machine: "Real") -> None:
         self.machine, self.raw = machine, cuda.stream()
 
-    def upload(self, target: Any, source: NDArray[Any]) -> None:
+    def upload(self, target: Any, source: Any) -> None:
         self._timed("upload", lambda: target.copy_to_device(source, stream=self.raw))
 
     def launch(self, kernel: Any, grid: int, block: int, *args: Any) -> None:
@@ -281,7 +281,7 @@ class Real:
     def stream(self) -> RealStream:
         return RealStream(self)
 
-    def fill(self, target: NDArray[Any], rows: NDArray[Any]) -> None:
+    def fill(self, target: Any, rows: NDArray[Any]) -> None:
         """One core copies more slowly than the link does, so several share the rows."""
         start = self._now()
         parts = np.array_split(target, FILL_THREADS), np.array_split(rows, FILL_THREADS)
