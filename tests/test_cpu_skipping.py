@@ -94,11 +94,11 @@ def test_a_batch_sorts_and_finishes_as_its_problems_do_alone():
         np.testing.assert_array_equal(batch.centers[p], alone.cluster_centers_)
 
 
-@pytest.mark.parametrize("n_features", [3, 21])
+@pytest.mark.parametrize("n_features", [3, 21, 400])
 def test_any_number_of_threads_gives_the_same_bits(n_features, monkeypatch):
-    points = datasets.blobs(9000, n_features, 12)
+    points = datasets.blobs(9000 if n_features < 100 else 900, n_features, 12)
     weights = np.random.default_rng(0).random(len(points))
-    monkeypatch.setattr(threads, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(threads, "_THREAD_COST", 1)
     monkeypatch.setattr(threads, "LEAST_SHARED_COST", 2)
     monkeypatch.setattr(threads, "_LONGEST_CALL", 100_000)
     models = []

@@ -96,4 +96,5 @@ class CpuBackend:
         desk = width * (3 * 8 * STRIP + 6 * TILE + 32) + height * (4 * TILE + 8 * STRIP + 41)
         n_tails = n_centers * max(n_limbs, _USUAL_LIMBS)
         tails = 8 * max(n_tails * STRIP, min(n_tails * width, MOST_PRIVATE_SUMS))
+        tails += 8 * min(n_tails * width, MOST_PRIVATE_SUMS)  # a private copy of the sums
         return model + codebook + 2 * TILE * width + thread_count() * (desk + tails + 2**15)

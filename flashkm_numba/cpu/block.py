@@ -11,11 +11,12 @@ from flashkm_numba import exact, rules
 from flashkm_numba.cpu.jit import frozen, kernel
 from flashkm_numba.cpu.plus_plus import Seeding, Trials, choose_rows, new_seeding
 from flashkm_numba.cpu.rows import describe, new_line, survey_pieces
-from flashkm_numba.cpu.sums import Changes, new_changes, tally_changes
+from flashkm_numba.cpu.sums import MOST_PRIVATE_SUMS, Changes, new_changes, tally_changes
 from flashkm_numba.cpu.threads import (
     PROBLEM,
     PerWorker,
     cut,
+    piece_length,
     rounds,
     select,
     share,
@@ -50,7 +51,7 @@ class Block(ABC):
         self.n_features, self.dtype = points.shape[1], points.dtype
         self.weighted = weights is not None
         self.weights = frozen(weights if self.weighted else np.zeros(0), np.float64)
-        self.pieces = cut(self.starts)
+        self.pieces = cut(self.starts, piece_length(*points.shape))
         # Looking at the progress is a cost only beside very short iterations.
         self.burst = 8 if points.shape[0] * self.n_features < 2**18 else 1
         self._labels: NDArray[np.int32] | None = None
@@ -96,19 +97,34 @@ class Block(ABC):
             self._changes = new_changes(self.points.shape[0], len(self.pieces))
         changes, pieces = self._changes, select(self.pieces, wanted)
         self._assign(model, wanted, changes)
-        n_changed = tally_changes(pieces, changes.counts, model.progress)
+        self._update_sums(model, pieces, tally_changes(pieces, changes.counts, model.progress))
 
-        cost = n_changed * (30 + self._row_cost * model.grid.n_limbs)
-        n_shares = min(threads_for(cost), len(model.sums))
+    def _update_sums(self, model: Model, pieces: Indices, n_changed: int) -> None:
+        cost, sums = n_changed * (30 + self._row_cost * model.grid.n_limbs), model.sums
         lows = np.ascontiguousarray(model.grid.lows)
-        common = changes, self.weights, model.starts, lows, model.metric, model.sums
+        common = self._changes, self.weights, model.starts, lows, model.metric
+        n_shares = min(threads_for(cost), len(sums))
+        if sums.size <= MOST_PRIVATE_SUMS and cost > 20 * sums.size:
+            copies = PerWorker(lambda: np.zeros_like(sums))
+
+            def work(some: Indices, worker: int) -> None:
+                own = copies[worker] if worker else sums
+                self._shift_rows(model, worker, some, (0, len(sums)), *common, own)
+
+            share(pieces, cost, work)
+            for copy in copies.values():
+                sums += copy
+            return
         for some in rounds(pieces, cost / n_shares):
 
-            def work(remainders: range, worker: int, some: Indices = some) -> None:
-                for remainder in remainders:
-                    self._shift_rows(model, worker, some, (remainder, n_shares), *common)
+            def work_on_shares(numbers: range, worker: int, some: Indices = some) -> None:
+                centers = (
+                    len(sums) * numbers.start // n_shares,
+                    len(sums) * numbers.stop // n_shares,
+                )
+                self._shift_rows(model, worker, some, centers, *common, sums)
 
-            share(range(n_shares), cost, work)
+            share(range(n_shares), cost, work_on_shares)
 
     def label(self, model: Model) -> None:
         self._assign(model, None, new_changes(0, len(self.pieces)))

@@ -44,6 +44,25 @@ class Codebook(NamedTuple):
     motion: Any  # int8 [all centers]: MOVED, STOPPED or RESTING
 
 
+class Centers(NamedTuple):
+    """One problem's part of a `Codebook`."""
+
+    frame: Any
+    exact: Any
+    words: Any
+    facts: Any
+    motion: Any
+
+
+@inline
+def centers_of(book: Codebook, problem: int) -> Centers:
+    """The centers of this problem."""
+    own = slice(book.starts[problem], book.starts[problem + 1])
+    return Centers(
+        book.frames[problem], book.exact[own], book.words[own], book.facts[own], book.motion[own]
+    )
+
+
 def choose_frames(centers: NDArray[Any], starts: Indices, angular: bool) -> NDArray[np.float64]:
     """Each problem's shift and scale, from a sample of its centers.
 

@@ -4,6 +4,7 @@ Kernels allocate nothing: the caller hands them scratch arrays. That lets them r
 reference counting, whose atomic operations would otherwise sit in the inner loops.
 """
 
+import ctypes
 import gc
 import hashlib
 import math
@@ -54,7 +55,7 @@ class Kernel:
         result = self.compiled(*arguments) if self.compiled.overloads else self._first(arguments)
         if _tape.calls is not None:
             # If there is one compiled version it is the one that just ran, and needs no looking up.
-            only, *others = self.compiled.overloads.values()
+            only, *others = dict.values(self.compiled.overloads)  # its own method hashes each key
             _tape.calls.append(partial(self.compiled if others else only.entry_point, *arguments))
         return result
 
@@ -105,7 +106,8 @@ def inline(function: Callable[..., Any]) -> Any:
 def aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """Zeros that start on a cache line, since a vector load across two lines costs double."""
     raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` is slower
+    return np.ndarray(shape, dtype, raw, -address % _CACHE_LINE)
 
 
 def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:

@@ -13,10 +13,20 @@ import numpy as np
 
 from flashkm_numba.cpu import bounds, simd
 from flashkm_numba.cpu.bounds import Limits
-from flashkm_numba.cpu.codebook import FACT_LANES, RESTING
+from flashkm_numba.cpu.codebook import (
+    FACT_LANES,
+    MOVED,
+    RESTING,
+    STOPPED,
+    Centers,
+    to_limits,
+    worst_facts,
+)
 from flashkm_numba.cpu.jit import inline, routine
 from flashkm_numba.cpu.packing import BLUR, NORM, SQUARE, TILE, first_bits
 from flashkm_numba.cpu.screen import Scratch
+
+_MOST_MOVING = 0.75  # of the centers; with more, floors save less than they cost
 
 
 class Floors(NamedTuple):
@@ -33,8 +43,8 @@ def new_floors(n_points: int, n_pieces: int) -> Floors:
     return Floors(np.empty(n_points, np.float32), np.zeros(n_pieces, bool), worst)
 
 
-@inline
-def list_by_motion(motion: Any, kind: int, listed: Any, count: int) -> int:
+@routine
+def _list_by_motion(motion: Any, kind: int, listed: Any, count: int) -> int:
     """Extend `listed[:count]` by the labels whose motion is of this kind. Return its length."""
     for first in range(0, len(motion), TILE):
         found = simd.bit_set(simd.load(motion, first, TILE) == kind) & first_bits(
@@ -42,6 +52,31 @@ def list_by_motion(motion: Any, kind: int, listed: Any, count: int) -> int:
         )
         count = simd.list_bits(found, first, listed, count)
     return count
+
+
+class Plan(NamedTuple):
+    """How to label one piece."""
+
+    n_moved: int  # these centers are first on the list, and those that have just stopped are next
+    n_listed: int  # the centers that a tile meets; fewer than all if it relies on its floors
+    keeps_floors: bool
+    limits: Limits
+
+
+@inline
+def plan_piece(centers: Centers, floors: Floors, piece: int, listed: Any) -> Plan:
+    """List the centers by their motion, and decide what part floors play."""
+    n_moved = _list_by_motion(centers.motion, MOVED, listed, 0)
+    n_awake = _list_by_motion(centers.motion, STOPPED, listed, n_moved)
+    n_listed = _list_by_motion(centers.motion, RESTING, listed, n_awake)
+    worst, keeps_floors = worst_facts(centers.facts), False
+    if len(floors.scores):
+        keeps_floors = 0 < n_moved <= _MOST_MOVING * n_listed
+        if floors.are_current[piece] and n_awake <= _MOST_MOVING * n_listed:
+            worst, n_listed = max(worst, simd.load(floors.worst, (piece, 0), FACT_LANES)), n_awake
+        simd.store(floors.worst, (piece, 0), worst)
+        floors.are_current[piece] = keeps_floors
+    return Plan(n_moved, n_listed, keeps_floors, to_limits(worst))
 
 
 @routine
@@ -64,10 +99,16 @@ def consult_floors(
     return won, everyone & ~won & ~(lost & kept)
 
 
-@inline
-def lowest_scores(scores: Any, first: int, count: int) -> Any:
-    """Each row's best among `scores[first:count]`."""
+@routine
+def lower_floors(floors: Any, members: Any, scores: Any, renew: bool, scratch: Scratch) -> None:
+    """Take a tile's `scores`, of centers that did not move, into its rows' floors."""
     lowest = simd.fill(np.inf, np.float32, TILE)
-    for i in range(first, count):
+    for i in range(len(scores)):
         lowest = min(lowest, simd.load(scores, (i, 0), TILE))
-    return lowest
+    if renew:  # the rows may lie anywhere
+        simd.store(scratch.widest, 0, lowest)
+        for lane in range(len(members)):
+            floors[members[lane]] = scratch.widest[lane]
+    else:
+        old = simd.load_first(floors, members[0], TILE, len(members))
+        simd.store_first(floors, members[0], min(old, lowest), len(members))

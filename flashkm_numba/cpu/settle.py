@@ -4,6 +4,7 @@ from typing import Any
 
 from flashkm_numba.cpu import bounds, simd
 from flashkm_numba.cpu.bounds import Limits
+from flashkm_numba.cpu.codebook import Centers
 from flashkm_numba.cpu.distances import nearest_in_strip
 from flashkm_numba.cpu.jit import routine
 from flashkm_numba.cpu.packing import BLUR, NORM
@@ -61,10 +62,9 @@ def settle_tile(
     undecided: int,
     members: Any,
     rows: Rows,
-    centers: Any,
+    centers: Centers,
     angular: bool,
     facts: Any,
-    center_facts: Any,
     n_listed: int,
     limits: Limits,
     scratch: Scratch,
@@ -77,7 +77,7 @@ def settle_tile(
         lane = simd.lowest_bit(undecided)
         undecided &= undecided - 1
         count = _gather_rivals(
-            lane, facts, center_facts, n_listed, limits, scratch, bench.rivals, n_rivals
+            lane, facts, centers.facts, n_listed, limits, scratch, bench.rivals, n_rivals
         )
         if count >= 0:
             bench.lanes[n_benched], bench.indices[n_benched] = lane, members[lane]
@@ -85,7 +85,9 @@ def settle_tile(
             n_benched, n_rivals = n_benched + 1, count
         if n_benched == STRIP or (n_benched and not undecided):
             load_strip(rows, pick(bench.indices, 0, n_benched), strip)
-            winners = nearest_in_strip(strip, centers, bench.rivals, n_rivals, angular, bench.sums)
+            winners = nearest_in_strip(
+                strip, centers.exact, bench.rivals, n_rivals, angular, bench.sums
+            )
             for i in range(n_benched):
                 scratch.winners[bench.lanes[i]] = simd.lane(winners, i)
             for i in range(n_rivals):

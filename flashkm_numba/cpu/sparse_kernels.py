@@ -24,7 +24,7 @@ from flashkm_numba.cpu.jit import inline, kernel, routine
 from flashkm_numba.cpu.packing import TILE, first_bits
 from flashkm_numba.cpu.plus_plus import Seeding, close_run, offer, open_run
 from flashkm_numba.cpu.rows import STRIP
-from flashkm_numba.cpu.sums import Changes, note_change, owned
+from flashkm_numba.cpu.sums import Changes, note_change, own_labels, owned
 from flashkm_numba.cpu.threads import NUMBER, PROBLEM, START, STOP
 
 _SHORT_MERGE = 256  # a center with few more nonzeros than the row is measured by the contract's sum
@@ -116,11 +116,11 @@ def shift_sparse_rows(
     """Apply the listed changes to this thread's share of the sums."""
     for p in range(len(pieces)):
         problem, start = pieces[p, PROBLEM], pieces[p, START]
-        own = sums[starts[problem] :]
+        own, (low, high) = sums[starts[problem] :], own_labels(share, starts, problem)
         for change in range(start, start + changes.counts[pieces[p, NUMBER]]):
             row = changes.rows[change]
-            source = owned(share, starts[problem], changes.labels[change, 0])
-            target = owned(share, starts[problem], changes.labels[change, 1])
+            source = owned(changes.labels[change, 0], low, high)
+            target = owned(changes.labels[change, 1], low, high)
             if source < 0 and target < 0:
                 continue
             columns, values = get_row(csr, row)

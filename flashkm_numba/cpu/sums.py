@@ -1,7 +1,7 @@
 """Moving relabeled rows between the exact sums of their clusters.
 
-Labeling only lists the changes. Then each thread reads the whole list and updates the clusters that
-it owns, so there are no locks and no private copies of the sums.
+Labeling only lists the changes. Then either each thread applies a part of the list to a private
+copy of the sums or, if those are large, reads the whole list and updates only its share of them.
 """
 
 from typing import Any, NamedTuple
@@ -50,14 +50,16 @@ def tally_changes(pieces: Any, counts: Any, progress: Any) -> int:
 
 
 @inline
-def owned(share: tuple[int, int], first: int, label: int) -> int:
-    """This label of the problem whose centers begin at `first`, or -1 if its center is not ours.
+def owned(label: int, low: int, high: int) -> int:
+    """The label if it is in this thread's range, and otherwise -1, which is no label."""
+    return label if low <= label < high else -1
 
-    A `share` is (remainder, divisor): a thread owns the centers that leave its remainder.
-    """
-    center, (remainder, divisor) = first + label, share
-    mine = divisor == 1 or np.uint32(center) % np.uint32(divisor) == remainder
-    return label if label >= 0 and mine else -1
+
+@inline
+def own_labels(share: tuple[int, int], starts: Any, problem: int) -> tuple[int, int]:
+    """The range of a problem's labels that falls in a thread's `share`, a range of centers."""
+    first = starts[problem]
+    return max(share[0], first) - first, min(share[1], starts[problem + 1]) - first
 
 
 @inline
@@ -82,11 +84,11 @@ def _shift_values(
 
 
 @inline
-def _flush(tails: Any, sums: Any, share: tuple[int, int], first: int) -> None:
+def _flush(tails: Any, sums: Any, low: int, high: int) -> None:
     """Empty a thread's `tails` into the last columns of one problem's sums."""
     column = (sums.shape[2] - 1) // STRIP * STRIP + STRIP - tails.shape[2]
-    for label in range(len(sums)):
-        for limb in range(sums.shape[1] if owned(share, first, label) >= 0 else 0):
+    for label in range(low, high):
+        for limb in range(sums.shape[1]):
             for lane in range(sums.shape[2] - column):
                 sums[label, limb, column + lane] += tails[label, limb, lane]
                 tails[label, limb, lane] = 0
@@ -130,7 +132,9 @@ def shift_dense_rows(
     for p in range(len(pieces)):
         problem, start = pieces[p, PROBLEM], pieces[p, START]
         stop, first = start + changes.counts[pieces[p, NUMBER]], starts[problem]
-        own = sums[first : starts[problem + 1]]
+        own, (low, high) = sums[first:], own_labels(share, starts, problem)
+        if low >= high:
+            continue
         for limb in range(len(body)):
             magic = simd.fill(exact.rounder(lows[problem, 0], limb), np.float64, STRIP)
             simd.store(body, (limb, 0), magic)
@@ -138,12 +142,14 @@ def shift_dense_rows(
                 tail, (limb, 0), simd.where(is_weight, exact.rounder(lows[problem, 1], limb), magic)
             )
         for change in range(start - _LOOKAHEAD, stop):
-            if change + _LOOKAHEAD < stop:
-                prefetch_row(rows, changes.rows[change + _LOOKAHEAD])
+            ahead = min(change + _LOOKAHEAD, len(changes.rows) - 1)
+            old, new = changes.labels[ahead, 0], changes.labels[ahead, 1]
+            if ahead < stop and max(owned(old, low, high), owned(new, low, high)) >= 0:
+                prefetch_row(rows, changes.rows[ahead])
             if change < start:
                 continue
-            row, source = changes.rows[change], owned(share, first, changes.labels[change, 0])
-            target = owned(share, first, changes.labels[change, 1])
+            row, source = changes.rows[change], owned(changes.labels[change, 0], low, high)
+            target = owned(changes.labels[change, 1], low, high)
             if source < 0 and target < 0:
                 continue
             load_row(rows, row, line)
@@ -161,4 +167,4 @@ def shift_dense_rows(
             values = simd.where(is_weight, weight, simd.load(line, n_whole, STRIP) * factor)
             _shift_values(tails, source, target, n_whole - n_shared, values, tail)
         if p + 1 == len(pieces) or pieces[p + 1, PROBLEM] != problem:
-            _flush(tails, own, share, first)
+            _flush(tails, own, low, high)

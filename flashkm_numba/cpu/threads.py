@@ -22,8 +22,8 @@ PIECE_ROWS = 1024
 PROBLEM, START, STOP, NUMBER = 0, 1, 2, 3
 
 # Costs are rough counts of CPU cycles.
-_WORTH_A_THREAD = 400_000  # waking a thread costs a good part of this
-LEAST_SHARED_COST = 2 * _WORTH_A_THREAD
+_THREAD_COST = 200_000  # what waking a thread and handing it its calls costs, under the GIL
+LEAST_SHARED_COST = 4 * _THREAD_COST
 _LONGEST_CALL = 100_000_000  # Python sees Ctrl-C only between calls
 _CALLS_PER_THREAD = 4  # evens out pieces of unequal cost
 
@@ -53,10 +53,16 @@ def thread_count() -> int:
 
 
 def threads_for(cost: float) -> int:
-    """How many threads work of this cost deserves."""
+    """The number of threads `n` that makes `cost / n + n * _THREAD_COST` least."""
     if cost < LEAST_SHARED_COST or is_recording():
         return 1
-    return min(thread_count(), int(cost // _WORTH_A_THREAD))
+    return min(thread_count(), int((cost / _THREAD_COST) ** 0.5))
+
+
+def piece_length(n_points: int, n_features: int) -> int:
+    """Long pieces are cheaper, but few rows of many features should still keep all threads busy."""
+    is_starved = n_points * n_features > 2**17 and n_points < 4 * PIECE_ROWS * (thread_count() - 1)
+    return PIECE_ROWS // 4 if is_starved else PIECE_ROWS
 
 
 def _cut_one(start: int, stop: int, length: int) -> Indices:
