@@ -73,7 +73,13 @@ def _lesson_text(lesson: Lesson) -> str:
 
 
 def _notebook(text: str) -> str:
-    cells = jupytext.reads(text, fmt="md").cells
+    cells: list[nbformat.NotebookNode] = []
+    for cell in jupytext.reads(text, fmt="md").cells:
+        # Jupytext ends a text cell at two blank lines, even inside a ~~~ listing or a fold.
+        if cells and cell.cell_type == cells[-1].cell_type == "markdown":
+            cells[-1].source += "\n\n\n" + cell.source
+        else:
+            cells.append(cell)
     for i, cell in enumerate(cells):
         cell.id, cell.metadata = f"cell-{i}", {}  # fixed ids keep the files reproducible
     return str(nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata=_METADATA))) + "\n"
