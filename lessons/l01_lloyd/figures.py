@@ -12,7 +12,7 @@ def two_steps() -> Picture:
     points = np.concatenate(
         [rng.normal(at, 0.55, (50, 2)) for at in ((0, 0), (3, 0.4), (1.4, 2.8))]
     )
-    start = np.array([[-1.0, 1.4], [1.2, -0.9], [1.9, 1.2]])
+    start = np.array([[-0.9, 1.7], [1.3, -0.9], [3.3, 2.4]])
     labels, colors = assign(points, start), np.array([BLUE, ORANGE, GREEN])
     moved = update(points, labels, start)
     steps = {
@@ -24,8 +24,9 @@ def two_steps() -> Picture:
     picture, panels = chart(4, height=2.7)
     for axes, (title, (centers, shown)) in zip(panels, steps.items(), strict=True):
         shades = [GRAY] * len(points) if shown is None else colors[shown]
-        axes.scatter(*points.T, s=9, c=[tint(shade, 0.6) for shade in shades])
-        axes.scatter(*centers.T, s=130, c=colors, marker="X", edgecolors=INK, zorder=3)
+        axes.scatter(points[:, 0], points[:, 1], s=9, c=[tint(shade, 0.6) for shade in shades])
+        x, y = centers.T
+        axes.scatter(x, y, s=130, c=colors, marker="X", edgecolors=INK, zorder=3)
         axes.set_title(title, weight="bold", size=11)
         axes.set_aspect("equal")
         axes.set_axis_off()

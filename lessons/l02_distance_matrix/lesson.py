@@ -79,6 +79,25 @@ LESSON = Lesson(
             hint="No thread wrote this label. Is each point reached, in every block of the grid?",
         ),
         Mistake(
+            "true division",
+            {"pair // n_clusters": "pair / n_clusters"},
+            symptom="cannot be interpreted as an integer",
+            hint="An index must be a whole number, and `/` gives a float. Use `//`.",
+        ),
+        Mistake(
+            "the pair split by the wrong size",
+            {"pair // n_clusters, pair % n_clusters": "pair // n_points, pair % n_points"},
+            symptom=r"centers\[\d+, 0\] is out of bounds",
+            hint="A row of the matrix has `n_clusters` cells, so that is the number to divide by.",
+        ),
+        Mistake(
+            "NumPy inside a kernel",
+            {"labels[point] = label": "labels[point] = distances[point].argmin()"},
+            symptom="'Array' object has no attribute|name 'np' is not defined",
+            hint="A kernel works on single numbers, without NumPy. Write the loop yourself; a "
+            "minimum can start from the row's first number.",
+        ),
+        Mistake(
             "the last of equal centers wins",
             {"distance < best": "distance <= best"},
             symptom="a tie goes to the lower index",

@@ -55,7 +55,7 @@ def lost_updates(gpu: RealGpu, _: ModuleType) -> dict[str, float]:
     labels = gpu.to_device(np.arange(n_points, dtype=np.int32) % 8)
     counts = gpu.zeros(8, "int32")
     gpu.launch(count_carelessly, n_points // 250, 250, labels, counts)
-    return {"points (thousands)": n_points / 1e3, "counted by +=": int(gpu.to_host(counts).sum())}
+    return {"of a million points, counted by += (%)": 100 * gpu.to_host(counts).sum() / n_points}
 
 
 def contention(gpu: RealGpu, solution: ModuleType) -> dict[str, float]:

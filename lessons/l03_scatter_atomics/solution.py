@@ -28,8 +28,9 @@ def update(
     gpu: Gpu, points: DeviceArray, labels: DeviceArray, n_clusters: int
 ) -> tuple[DeviceArray, DeviceArray]:
     """Each cluster's sum of points, K x D, and its count of points."""
-    # exercise: Allocate the float32 sums and the int32 counts.
-    # starter: sums, counts = ..., ...
+    # exercise: These hold junk. What must they hold before the kernel starts?
+    # starter: sums = gpu.empty((n_clusters, points.shape[1]), "float32")
+    # starter: counts = gpu.empty(n_clusters, "int32")
     sums = gpu.zeros((n_clusters, points.shape[1]), "float32")
     counts = gpu.zeros(n_clusters, "int32")
     # end exercise

@@ -90,7 +90,9 @@ LESSON = Lesson(
         Mistake(
             "no barrier before the refilling",
             {"            cuda.syncthreads()  # the tiles may be overwritten\n": ""},
-            symptom=r"Race on \\w+_tile",
+            symptom=r"Race on \w+_tile",
+            hint="One warp fills a tile while another reads it. Is there a barrier after the "
+            "filling, and another after the summing?",
         ),
         Mistake(
             "spare threads return early",

@@ -1,5 +1,6 @@
 """Grade an exercise: first its answers, then its mechanism, then on a real GPU if there is one."""
 
+import inspect
 import re
 import textwrap
 import time
@@ -96,11 +97,16 @@ def _shrink(
     return case, error
 
 
-def _show_input(stage: Stage, case: Case) -> str:
+def _show_input(stage: Stage, work: ModuleType, case: Case) -> str:
     text = f"Smallest failing input found: {case}"
-    arrays = [x for x in stage.task.pose(case).inputs if hasattr(x, "size")]
-    if sum(array.size for array in arrays) <= 16:
-        text += "".join(f"\n  {array.astype(float).round(3).tolist()}" for array in arrays)
+    function = getattr(work, stage.function, None)
+    names = list(inspect.signature(function).parameters)[1:] if callable(function) else []
+    inputs = zip(names, stage.task.pose(case).inputs, strict=False)
+    arrays = {name: x for name, x in inputs if hasattr(x, "size")}
+    if sum(array.size for array in arrays.values()) <= 16:
+        for name, array in arrays.items():
+            shown = array.astype(float).round(3) if array.dtype.kind == "f" else array
+            text += f"\n  {name} = {shown.tolist()}"
     return text
 
 
@@ -119,7 +125,9 @@ def _answers(
     for case in stage.cases or stage.task.cases:
         if (error := attempt(case)) is not None:
             smallest, error = _shrink(attempt, case, error) if shrink else (case, error)
-            return _failure(lesson, subject, error, lesson.hints[0], _show_input(stage, smallest))
+            return _failure(
+                lesson, subject, error, lesson.hints[0], _show_input(stage, work, smallest)
+            )
     return Finding("pass", subject)
 
 
