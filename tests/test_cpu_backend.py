@@ -176,6 +176,18 @@ def test_wide_sparse_rows_give_the_dense_fit(metric, offset):
     )
 
 
+def test_sparse_rows_relocate_as_dense_ones_do():
+    points = np.random.default_rng(0).poisson(3 / np.arange(1, 501), (200, 500)) * -1.0
+    init = np.concatenate([points[:3], np.full((4, 500), 1e4)])
+    dense, csr = (
+        KMeans(7, init=init, tol=0, device="cpu").fit(given)
+        for given in (points, sparse.csr_array(points))
+    )
+    assert dense.n_iter_ > 2
+    np.testing.assert_array_equal(csr.history_, dense.history_)
+    np.testing.assert_array_equal(csr.cluster_centers_, dense.cluster_centers_)
+
+
 def test_unsorted_and_repeated_columns_add_up_and_stay_as_given():
     rng = np.random.default_rng(0)
     columns = rng.integers(6, size=200)

@@ -15,11 +15,10 @@ from flashkm_numba.cpu.packing import TILE
 from flashkm_numba.cpu.rows import STRIP
 from flashkm_numba.cpu.sparse import SparseBlock
 from flashkm_numba.cpu.sums import MOST_PRIVATE_SUMS
-from flashkm_numba.cpu.threads import cut, share, thread_count
+from flashkm_numba.cpu.threads import share, thread_count
 from flashkm_numba.exact import MAX_ROWS
 from flashkm_numba.interface import Indices, Model
 
-_CENTERS_PER_PIECE = 4
 _USUAL_LIMBS = 4  # for estimates made before the grid is known
 
 
@@ -54,18 +53,25 @@ class CpuBackend:
         return kind(self, points, weights, starts)
 
     def move(self, model: Model, relocated: bool = False) -> None:
-        if model.workspace is None:
-            model.workspace = cut(model.starts, _CENTERS_PER_PIECE), np.zeros(len(model.centers))
-        (pieces, shifts), progress = model.workspace, model.progress
+        (pieces, shifts, marks), progress = move.workspace_of(model), model.progress
         state = rules.STARVED if relocated else rules.RUNNING
         lows, angular = np.ascontiguousarray(model.grid.lows), model.metric != rules.EUCLIDEAN
         if not relocated:
             move.find_starved(model.starts, model.sums, progress)
 
         def work(some: Indices, _: int) -> None:
-            means = np.zeros(round_up(model.centers.shape[1], move.WARP))
+            scratch = move.new_move_scratch(model.centers.shape[1])
             move.move_centers(
-                some, progress, state, model.sums, lows, angular, model.centers, shifts, means
+                some,
+                progress,
+                state,
+                model.sums,
+                lows,
+                angular,
+                model.centers,
+                shifts,
+                marks,
+                *scratch,
             )
 
         share(pieces, 2 * model.sums.size, work)

@@ -10,7 +10,8 @@ import numpy as np
 
 from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.jit import inline, kernel, routine
-from flashkm_numba.cpu.rows import STRIP, Rows, consecutive, load_strip
+from flashkm_numba.cpu.packing import TILE
+from flashkm_numba.cpu.rows import STRIP, Rows, load_row
 from flashkm_numba.cpu.threads import NUMBER, START, STOP
 
 _DEEPEST_CANCELLATION = 2.0**-30  # what a pair of floats can lose and still be good to 1e-12
@@ -105,28 +106,26 @@ def slack_of(squares: Any, n_features: int) -> Any:
 
 
 @kernel
-def describe_centers(pieces: Any, centers: Rows, book: SparseBook) -> None:
-    """Fill in the book, given a piece of centers for each strip."""
+def describe_centers(pieces: Any, centers: Rows, book: SparseBook, line: Any) -> None:
+    """Bring the book up to date, given a piece of centers for each strip.
+
+    Beyond one look at each center, this costs what the nonzeros cost. `line` is zero-padded.
+    """
     for p in range(len(pieces)):
-        count, slot = pieces[p, STOP] - pieces[p, START], pieces[p, NUMBER] * STRIP
         strip = book.strips[pieces[p, NUMBER]]
-        for lane in range(count):
-            book.counts[slot + lane] = 0
-        load_strip(centers, consecutive(pieces[p, START], count), strip)
-        head = tail = simd.fill(0, np.float64, STRIP)
-        for feature in range(centers.n_features):
-            values = simd.load(strip, (feature, 0), STRIP)
-            nonzero = ~simd.bit_set(values == 0) & ((1 << count) - 1)
-            if nonzero:
-                head, tail = _add_exactly(head, tail, values * values)
-            while nonzero:
-                lane = simd.lowest_bit(nonzero)
-                nonzero &= nonzero - 1
-                place = slot + lane, book.counts[slot + lane]
-                book.columns[place], book.values[place] = feature, strip[feature, lane]
-                book.counts[slot + lane] += 1
-        simd.store(book.squares, (0, slot), head)
-        simd.store(book.squares, (1, slot), tail)
+        for lane in range(pieces[p, STOP] - pieces[p, START]):
+            slot = pieces[p, NUMBER] * STRIP + lane
+            columns, count, head, tail = book.columns[slot], 0, 0.0, 0.0
+            for column in columns[: book.counts[slot]]:
+                strip[column, lane] = 0
+            load_row(centers, pieces[p, START] + lane, line)
+            for first in range(0, centers.n_features, TILE):
+                nonzero = ~simd.bit_set(simd.load(line, first, TILE) == 0)
+                count = simd.list_bits(nonzero, first, columns, count)
+            for i in range(count):
+                book.values[slot, i] = strip[columns[i], lane] = value = line[columns[i]]
+                head, tail = _add_exactly(head, tail, value * value)
+            book.counts[slot], book.squares[0, slot], book.squares[1, slot] = count, head, tail
 
 
 @routine

@@ -86,6 +86,8 @@ def _try_pieces(
     trial: Any,
     members: Any,
 ) -> None:
+    # Whole tiles of short rows are cheaper to measure than many rows picked out of them.
+    most_scattered = TILE * (rows.n_features + 6) // (rows.n_features + 30)
     for p in range(len(pieces)):
         problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
         base, winner = book.starts[problem], seeding.winners[problem]
@@ -112,9 +114,13 @@ def _try_pieces(
                     wanted &= _within_reach(
                         words, facts, center_words, center_facts, frame[-1], nearest, scratch
                     )
-                n_members = simd.list_bits(wanted, place - first, members, n_members)
+                if not commit and simd.count_bits(wanted) > most_scattered and stop - place >= TILE:
+                    simd.store(members, n_members, simd.ramp(TILE) + (place - first))
+                    n_members += TILE
+                else:
+                    n_members = simd.list_bits(wanted, place - first, members, n_members)
 
-            for m in range(n_members if rows.n_features > STRIP else 0):
+            for m in range(n_members if rows.n_features > STRIP and 2 * n_members < count else 0):
                 prefetch_row(rows, seeding.sample[first + members[m]])
             open_run(seeding, first, count, n_tried, trial)
             for m in range(0, n_members, STRIP):

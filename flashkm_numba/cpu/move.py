@@ -1,19 +1,49 @@
 """From sums to new centers, and the stop test: the end of an iteration."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flashkm_numba import exact, rules
 from flashkm_numba.bits import float64_bits
 from flashkm_numba.cpu import simd
-from flashkm_numba.cpu.jit import inline, kernel, routine
+from flashkm_numba.cpu.jit import inline, kernel, round_up, routine
 from flashkm_numba.cpu.rows import STRIP
-from flashkm_numba.cpu.threads import PROBLEM, START, STOP
+from flashkm_numba.cpu.threads import PROBLEM, START, STOP, cut
+from flashkm_numba.interface import Model
 
 WARP = 32  # the partial sums of lane order; see `interface.Backend.move`
 _HALF_LIMB = 1 << (exact.LIMB_BITS - 1)
+_CENTERS_PER_PIECE = 4
+_MARK_LANES = 64
+
+
+class Workspace(NamedTuple):
+    """What `move` keeps with a model. A *run* is 8 neighboring features of one center."""
+
+    pieces: Any
+    shifts: Any  # float64 [all centers]
+    marks: Any  # int8 [all centers, runs]: 0 if the run and its sums are zero; empty if dense
+
+
+def workspace_of(model: Model, is_sparse: bool = False) -> Workspace:
+    """The model's workspace, made if need be. Sparse rows must mark the runs that they add to."""
+    if model.workspace is None:
+        pieces, shifts = cut(model.starts, _CENTERS_PER_PIECE), np.zeros(len(model.centers))
+        model.workspace = Workspace(pieces, shifts, np.zeros((0, 0), np.int8))
+    if is_sparse and not len(model.workspace.marks):
+        n_centers, n_runs = len(model.centers), -(-model.centers.shape[1] // STRIP)
+        marks = np.zeros((n_centers, round_up(n_runs, _MARK_LANES)), np.int8)
+        marks[:, :n_runs] = 1
+        model.workspace = model.workspace._replace(marks=marks)
+    return model.workspace
+
+
+def new_move_scratch(n_features: int) -> tuple[Any, Any, Any]:
+    """A thread's scratch for `move_centers`."""
+    n_runs = -(-n_features // STRIP)
+    return np.arange(n_runs), np.empty((n_runs, STRIP)), np.zeros(WARP)
 
 
 @routine
@@ -44,8 +74,8 @@ def _to_float_pairs(limbs: Any, column: int, count: int, low: int) -> tuple[Any,
 
 
 @routine
-def _find_means(limbs: Any, lows: Any, means: Any) -> bool:
-    """`exact.quotient` of one cluster's sums, 8 features at a time. False if it has no weight."""
+def _find_means(limbs: Any, lows: Any, runs: Any, means: Any) -> bool:
+    """`exact.quotient` of one cluster's sums in these runs. False if it has no weight."""
     n_features = limbs.shape[1] - 1
     heads, tails = _to_float_pairs(limbs, n_features, 1, lows[1])
     weight, weight_tail = simd.total(heads), simd.total(tails)
@@ -54,20 +84,47 @@ def _find_means(limbs: Any, lows: Any, means: Any) -> bool:
     lift = 2.0**100 if weight < 2.0**-900 else 1.0
     bottom = weight * lift
     inverse = 1.0 / bottom
-    for first in range(0, n_features, STRIP):
-        count, mean = n_features - first, simd.fill(0, np.float64, STRIP)
-        bits = simd.fill(0, np.int64, STRIP)
-        for limb in range(len(limbs)):
-            bits = bits | simd.load_first(limbs, (limb, first), STRIP, count)
-        if simd.bit_set(bits == 0) != 0xFF:  # the sums of sparse rows are mostly zero
-            head, tail = _to_float_pairs(limbs, first, count, lows[0])
-            top = head * lift
-            guess = top * inverse
-            rest = simd.fused(guess, -weight_tail, tail)
-            rest = simd.fused(rest, lift, simd.fused(guess, -bottom, top))
-            mean = simd.fused(rest, inverse, guess)
-        simd.store(means, first, mean)
+    for i in range(len(runs)):
+        first = runs[i] * STRIP
+        head, tail = _to_float_pairs(limbs, first, n_features - first, lows[0])
+        top = head * lift
+        guess = top * inverse
+        rest = simd.fused(guess, -weight_tail, tail)
+        rest = simd.fused(rest, lift, simd.fused(guess, -bottom, top))
+        simd.store(means, (i, 0), simd.fused(rest, inverse, guess))
     return True
+
+
+@inline
+def _add_squares(partial: Any, run: int, values: Any) -> None:
+    """Add one run's squares to the partial sums of lane order."""
+    lane = run * STRIP % WARP
+    simd.store(partial, lane, simd.load(partial, lane, STRIP) + values * values)
+
+
+@inline
+def _take_total(partial: Any) -> float:
+    total = simd.total(simd.load(partial, 0, WARP))
+    simd.store(partial, 0, simd.fill(0, np.float64, WARP))
+    return total
+
+
+@routine
+def _list_marked(marks: Any, limbs: Any, center: Any, may_clear: bool, runs: Any) -> int:
+    """List a center's marked runs, and unmark those that have become zero. Return their number."""
+    count = kept = 0
+    for first in range(0, len(marks), _MARK_LANES):
+        count = simd.list_bits(
+            simd.bit_set(simd.load(marks, first, _MARK_LANES) > 0), first, runs, count
+        )
+    for run in runs[:count]:
+        first, width = run * STRIP, len(center) - run * STRIP
+        zero = simd.load_first(center, first, STRIP, width) == 0
+        for limb in range(len(limbs)):
+            zero = zero & (simd.load_first(limbs, (limb, first), STRIP, width) == 0)
+        marks[run], runs[kept] = simd.bit_set(zero) != 0xFF or not may_clear, run
+        kept += marks[run]
+    return kept
 
 
 @kernel
@@ -96,38 +153,37 @@ def move_centers(
     angular: bool,
     centers: Any,
     shifts: Any,
+    marks: Any,
+    all_runs: Any,
     means: Any,
+    partial: Any,
 ) -> None:
-    """Move the centers of the problems in this state. `means` is zero-padded to a whole WARP."""
-    n_features = centers.shape[1]
+    """Move the centers of the problems in this state."""
     for p in range(len(pieces)):
         problem = pieces[p, PROBLEM]
         if progress[problem, rules.STATE] != state:
             continue
-        for center in range(pieces[p, START], pieces[p, STOP]):
-            length = 1.0 if _find_means(sums[center], lows[problem], means) else 0.0
+        for index in range(pieces[p, START], pieces[p, STOP]):
+            center, runs = centers[index], all_runs
+            if len(marks):
+                is_lent = state == rules.STARVED  # the sums hold relocated rows, which nobody marks
+                for run in range(len(all_runs) if is_lent else 0):
+                    marks[index, run] = 1
+                runs = runs[: _list_marked(marks[index], sums[index], center, not is_lent, runs)]
+            length = 1.0 if _find_means(sums[index], lows[problem], runs, means) else 0.0
             if angular and length > 0:
-                squares = simd.fill(0, np.float64, WARP)
-                for first in range(0, n_features, WARP):
-                    squares += simd.load(means, first, WARP) * simd.load(means, first, WARP)
-                length = math.sqrt(simd.total(squares))
-            squares = simd.fill(0, np.float64, WARP)
-            for first in range(0, n_features if length > 0 else 0, WARP):
-                index, count, mean = (
-                    (center, first),
-                    n_features - first,
-                    simd.load(means, first, WARP),
+                for i in range(len(runs)):
+                    _add_squares(partial, runs[i], simd.load(means, (i, 0), STRIP))
+                length = math.sqrt(_take_total(partial))
+            for i in range(len(runs) if length > 0 else 0):
+                first, mean = runs[i] * STRIP, simd.load(means, (i, 0), STRIP)
+                old = simd.load_first(center, first, STRIP, len(center) - first)
+                new = simd.convert(mean / length if angular else mean, centers.dtype)
+                simd.store_first(center, first, new, len(center) - first)
+                _add_squares(
+                    partial, runs[i], simd.convert(new, np.float64) - simd.convert(old, np.float64)
                 )
-                if angular:
-                    mean = mean / length
-                old, new = (
-                    simd.load_first(centers, index, WARP, count),
-                    simd.convert(mean, centers.dtype),
-                )
-                simd.store_first(centers, index, new, count)
-                step = simd.convert(new, np.float64) - simd.convert(old, np.float64)
-                squares += step * step
-            shifts[center] = simd.total(squares)
+            shifts[index] = _take_total(partial)
 
 
 @kernel

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.jit import aligned, inline, kernel, routine
 from flashkm_numba.cpu.move import WARP, lane_sum
+from flashkm_numba.cpu.rows import STRIP
 from flashkm_numba.cpu.threads import cut, select
 from flashkm_numba.interface import Indices
 from flashkm_numba.rules import SEED_RUN
@@ -74,6 +75,14 @@ def offer(
     if commit:
         for lane in range(count):
             trial[0, members[lane]] = nearest[members[lane]] = distances[0, lane]
+        return
+    if count == STRIP and members[STRIP - 1] == members[0] + STRIP - 1:  # the same, side by side
+        presents, bit_sets = simd.load(nearest, members[0], STRIP), simd.fill(0, np.int32, STRIP)
+        for t in range(n_tried):
+            offered = simd.load(distances, (t, 0), STRIP)
+            bit_sets = simd.where(offered < presents, bit_sets | (1 << t), bit_sets)
+            simd.store(trial, (t, members[0]), min(offered, presents))
+        simd.store(closer, members[0], bit_sets)
         return
     for lane in range(count):
         present, bits, member = nearest[members[lane]], 0, np.uint64(members[lane])

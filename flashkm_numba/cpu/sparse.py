@@ -10,6 +10,7 @@ from flashkm_numba.cpu import sparse_kernels as kernels
 from flashkm_numba.cpu.block import Block, survey_array
 from flashkm_numba.cpu.csr import Csr, SparseBook, describe_centers, measure_rows
 from flashkm_numba.cpu.jit import aligned, frozen, round_up
+from flashkm_numba.cpu.move import workspace_of
 from flashkm_numba.cpu.packing import TILE
 from flashkm_numba.cpu.plus_plus import Seeding, new_trial
 from flashkm_numba.cpu.rows import STRIP, describe
@@ -64,6 +65,10 @@ class SparseBlock(Block):
     def _row_cost(self) -> float:
         return 20 + 5 * len(self._csr.values) / max(1, self.points.shape[0])
 
+    def sweep(self, model: Model) -> None:
+        workspace_of(model, is_sparse=True)
+        super().sweep(model)
+
     def take(self, indices: Indices) -> NDArray[Any]:
         return self.points[indices].toarray()
 
@@ -101,9 +106,9 @@ class SparseBlock(Block):
         book = self._book._replace(strip_starts=strip_starts)
 
         def work(some: Indices, _: int) -> None:
-            describe_centers(some, rows, book)
+            describe_centers(some, rows, book, np.zeros(self.n_features + TILE))
 
-        share(select(pieces, wanted), 3 * centers.size, work)
+        share(select(pieces, wanted), centers.size, work)
         return book
 
     def _assign(self, model: Model, wanted: NDArray[np.bool_] | None, changes: Changes) -> None:
@@ -120,7 +125,7 @@ class SparseBlock(Block):
         share(pieces, count_rows(pieces) * self._row_cost * n_strips, work)
 
     def _shift_rows(self, model: Model, worker: int, *arguments: Any) -> None:
-        kernels.shift_sparse_rows(*arguments, self._csr)
+        kernels.shift_sparse_rows(*arguments, self._csr, model.workspace.marks)
 
     def _measure(self, model: Model, pieces: Indices, totals: Indices, distances: Any) -> None:
         book = self._describe(model.centers, model.starts, None)

@@ -37,14 +37,14 @@ def _nearest(
     """The label of a row, among the centers from strip `first` on."""
     dot_strips(row, book.strips[first : first + (n_clusters + STRIP - 1) // STRIP], lows)
     ceiling = simd.fill(np.inf, np.float64, STRIP)
-    for label in range(0, n_clusters, STRIP):  # spare lanes repeat the last center
+    for label in range(0, n_clusters, STRIP):
         low = high = 0 - simd.load(lows, label, STRIP)
         if not angular:
             squares = simd.load(book.squares, (0, first * STRIP + label), STRIP)
             score, slack = squares + 2 * low, slack_of(squares + square, book.values.shape[1])
             low, high = score - slack, score + slack
         simd.store(lows, label, low)
-        ceiling = min(ceiling, high)
+        ceiling = min(ceiling, simd.where(simd.below(n_clusters - label, STRIP), high, np.inf))
     highest, winner, least = simd.lowest(ceiling), -1, -1.0
     for base in range(0, n_clusters, TILE):
         rivals = ~simd.bit_set(simd.load(lows, base, TILE) > highest) & first_bits(
@@ -112,8 +112,9 @@ def shift_sparse_rows(
     metric: int,
     sums: Any,
     csr: Csr,
+    marks: Any,
 ) -> None:
-    """Apply the listed changes to this thread's share of the sums."""
+    """Apply the listed changes to this thread's share of the sums, and mark what they touch."""
     for p in range(len(pieces)):
         problem, start = pieces[p, PROBLEM], pieces[p, START]
         own, (low, high) = sums[starts[problem] :], own_labels(share, starts, problem)
@@ -128,6 +129,9 @@ def shift_sparse_rows(
             factor, weight = rules.pull(metric, weight, csr.squares[row])
             _shift_value(own, source, target, csr.n_features, weight, lows[problem, 1])
             for i in range(len(columns)):
+                for label in source, target:  # a sum that was zero may change either way
+                    if label >= 0:
+                        marks[starts[problem] + label, columns[i] // STRIP] = 1
                 _shift_value(
                     own, source, target, np.int64(columns[i]), factor * values[i], lows[problem, 0]
                 )
