@@ -1,5 +1,7 @@
 """Work that the CPU skips must never change a label, at any iteration or thread count."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -107,6 +109,15 @@ def test_any_number_of_threads_gives_the_same_bits(n_features, monkeypatch):
         model = KMeans(200, max_iter=8, random_state=0, device="cpu")
         models.append(model.fit(points, sample_weight=weights))
         contract.check_same_bits(models[0], model)
+
+
+def test_work_goes_on_after_the_pool_has_shut_down(monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(threads, "_pool", pool)
+    monkeypatch.setattr(threads, "thread_count", lambda: 3)
+    seen = []
+    threads.share(range(100), 1e9, lambda some, worker: seen.extend(some))
+    assert seen == list(range(100))
 
 
 def test_an_error_in_any_thread_reaches_the_caller():

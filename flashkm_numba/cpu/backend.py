@@ -99,7 +99,7 @@ class CpuBackend:
         width, height = round_up(n_features + 1, STRIP), round_up(n_centers + 1, TILE)
         model = n_centers * (8 * (n_limbs * (n_features + 1) + n_features) + 64)
         codebook = n_centers * (26 * width + 64) + 2 * min(n_centers * height, SPARE_ENTRIES)
-        desk = width * (3 * 8 * STRIP + 6 * TILE + 32) + height * (4 * TILE + 8 * STRIP + 41)
+        desk = width * (3 * 8 * STRIP + 6 * TILE + 32) + height * (4 * TILE + 8 * STRIP + 57)
         n_tails = n_centers * max(n_limbs, _USUAL_LIMBS)
         tails = 8 * max(n_tails * STRIP, min(n_tails * width, MOST_PRIVATE_SUMS))
         tails += 8 * min(n_tails * width, MOST_PRIVATE_SUMS)  # a private copy of the sums

@@ -106,9 +106,9 @@ def lower_floors(floors: Any, members: Any, scores: Any, renew: bool, scratch: S
     for i in range(len(scores)):
         lowest = min(lowest, simd.load(scores, (i, 0), TILE))
     if renew:  # the rows may lie anywhere
-        simd.store(scratch.widest, 0, lowest)
+        simd.store(scratch.spare, 0, lowest)
         for lane in range(len(members)):
-            floors[members[lane]] = scratch.widest[lane]
+            floors[members[lane]] = scratch.spare[lane]
     else:
         old = simd.load_first(floors, members[0], TILE, len(members))
         simd.store_first(floors, members[0], min(old, lowest), len(members))

@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
     winners: Any  # int32 [TILE]: the label with the best score
     best: Any  # float32 [TILE]: that score
     radii: Any  # float32 [TILE]: its `bounds.reach`
-    widest: Any  # float32 [TILE]: for each anchor, the largest of its rows' radii
+    spare: Any  # float32 [TILE], for any one routine's own use
     marks: Any  # int8 [n_clusters]: all zero between uses
 
 
@@ -44,7 +44,9 @@ class Bench(NamedTuple):
     deferred: Any  # int64 [PIECE_ROWS]: rows that must meet every center; see `resting`
     lanes: Any  # int64 [TILE]: the undecided rows' places in the tile
     indices: Any  # int64 [TILE]: their rows
-    rivals: Any  # int64 [n_clusters]: the labels that any of them may have
+    contenders: Any  # int64 [n_clusters]: the labels that any of them may have
+    contested: Any  # int64 [n_clusters]: for each of those, a bit for each row that it may win
+    rivals: Any  # int64 [n_clusters]: the contenders for one strip
     sums: Any  # float64 [n_clusters, STRIP]: exact distances or dot products
 
 
@@ -61,7 +63,7 @@ def new_desk(n_clusters: int, n_features: int) -> Desk:
     """Working memory for problems of up to this many centers."""
     length = round_up(n_clusters + 1, TILE)
     floats = aligned((round_up(n_clusters, GROUP) + 5, TILE), np.float32)
-    listed, rivals, members, lanes, indices = np.empty((5, length), np.int64)
+    listed, members, lanes, indices, contenders, contested, rivals = np.empty((7, length), np.int64)
     winners, marks = floats[0].view(np.int32), np.zeros(length, np.int8)
     return Desk(
         Scratch(listed, floats[5:], winners, floats[1], floats[2], floats[3], marks),
@@ -71,6 +73,8 @@ def new_desk(n_clusters: int, n_features: int) -> Desk:
             np.empty(PIECE_ROWS, np.int64),
             lanes,
             indices,
+            contenders,
+            contested,
             rivals,
             np.empty((length, STRIP)),
         ),

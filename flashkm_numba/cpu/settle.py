@@ -7,54 +7,44 @@ from flashkm_numba.cpu.bounds import Limits
 from flashkm_numba.cpu.codebook import Centers
 from flashkm_numba.cpu.distances import nearest_in_strip
 from flashkm_numba.cpu.jit import routine
-from flashkm_numba.cpu.packing import BLUR, NORM
+from flashkm_numba.cpu.packing import BLUR, NORM, TILE
 from flashkm_numba.cpu.rows import STRIP, Rows, load_strip, pick, prefetch_row
 from flashkm_numba.cpu.screen import Bench, Scratch
 
 
 @routine
-def _gather_rivals(
-    lane: int,
+def _find_contenders(
+    undecided: int,
     facts: Any,
     center_facts: Any,
     n_listed: int,
     limits: Limits,
     scratch: Scratch,
-    rivals: Any,
-    count: int,
-) -> int:
-    """Add to `rivals[:count]` the centers that may win this row, judged by their own lengths.
+    bench: Bench,
+) -> tuple[int, int]:
+    """List the centers that may win an undecided row, now judging each by its own length.
 
-    Return the new count, or -1 if the row's screened winner turns out to have no rival.
+    Return their number, and a bit for each row that has more than one.
     """
-    norm, blur = simd.load(facts, (NORM, lane), 1), simd.load(facts, (BLUR, lane), 1)
-    radius, best, winner = (
-        simd.load(scratch.radii, lane, 1),
-        scratch.best[lane],
-        scratch.winners[lane],
-    )
-    own = simd.load(center_facts, (winner, NORM), 1)
-    widest = simd.total(
-        bounds.margin(own + min(norm + radius, limits.norm), radius, norm, blur, limits)
-    )
-    contested = False
+    for i in range(simd.list_bits(undecided, 0, bench.lanes, 0)):
+        scratch.spare[bench.lanes[i]] = center_facts[scratch.winners[bench.lanes[i]], NORM]
+    own = simd.load(scratch.spare, 0, TILE)
+    norm, blur = simd.load(facts, (NORM, 0), TILE), simd.load(facts, (BLUR, 0), TILE)
+    radius, best = simd.load(scratch.radii, 0, TILE), simd.load(scratch.best, 0, TILE)
+    widest = bounds.widest_margin(radius, norm, blur, limits)
+    count = once = twice = 0
     for i in range(n_listed):
-        lag = scratch.scores[i, lane] - best
-        if lag > widest or scratch.listed[i] == winner:
-            continue
-        label = scratch.listed[i]
-        norms = own + center_facts[label, NORM]
-        if not lag > simd.total(bounds.margin(norms, radius, norm, blur, limits)):
-            contested = True
-            rivals[count] = label
-            count += 1 - scratch.marks[label]
-            scratch.marks[label] = 1
-    if not contested:
-        return -1
-    rivals[count] = winner
-    count += 1 - scratch.marks[winner]
-    scratch.marks[winner] = 1
-    return count
+        lag = simd.load(scratch.scores, (i, 0), TILE) - best
+        rows = undecided & ~simd.bit_set(lag > widest)
+        if rows:
+            label = scratch.listed[i]
+            margin = bounds.margin(own + center_facts[label, NORM], radius, norm, blur, limits)
+            rows &= ~simd.bit_set(lag > margin)
+            bench.contenders[count], bench.contested[count] = label, rows
+            twice |= once & rows
+            once |= rows
+            count += 1
+    return count, twice
 
 
 @routine
@@ -72,24 +62,23 @@ def settle_tile(
     strip: Any,
 ) -> None:
     """Decide a tile's undecided rows by the contract's own arithmetic, a strip at a time."""
-    n_benched = n_rivals = 0
-    while undecided:
-        lane = simd.lowest_bit(undecided)
-        undecided &= undecided - 1
-        count = _gather_rivals(
-            lane, facts, centers.facts, n_listed, limits, scratch, bench.rivals, n_rivals
+    count, doubtful = _find_contenders(
+        undecided, facts, centers.facts, n_listed, limits, scratch, bench
+    )
+    n_rows = simd.list_bits(doubtful, 0, bench.lanes, 0)
+    for i in range(n_rows):
+        bench.indices[i] = members[bench.lanes[i]]
+        prefetch_row(rows, bench.indices[i])
+    for first in range(0, n_rows, STRIP):
+        lanes, these, n_rivals = bench.lanes[first : min(first + STRIP, n_rows)], 0, 0
+        for lane in lanes:
+            these |= 1 << lane
+        for i in range(count):
+            bench.rivals[n_rivals] = bench.contenders[i]
+            n_rivals += bench.contested[i] & these != 0
+        load_strip(rows, pick(bench.indices, first, len(lanes)), strip)
+        winners = nearest_in_strip(
+            strip, centers.exact, bench.rivals, n_rivals, angular, bench.sums
         )
-        if count >= 0:
-            bench.lanes[n_benched], bench.indices[n_benched] = lane, members[lane]
-            prefetch_row(rows, bench.indices[n_benched])
-            n_benched, n_rivals = n_benched + 1, count
-        if n_benched == STRIP or (n_benched and not undecided):
-            load_strip(rows, pick(bench.indices, 0, n_benched), strip)
-            winners = nearest_in_strip(
-                strip, centers.exact, bench.rivals, n_rivals, angular, bench.sums
-            )
-            for i in range(n_benched):
-                scratch.winners[bench.lanes[i]] = simd.lane(winners, i)
-            for i in range(n_rivals):
-                scratch.marks[bench.rivals[i]] = 0
-            n_benched = n_rivals = 0
+        for i in range(len(lanes)):
+            scratch.winners[lanes[i]] = simd.lane(winners, i)

@@ -65,11 +65,12 @@ def list_rivals(n_anchors: int, n_rows: int, gaps: Any, motion: Any, scratch: Sc
     )
     for i in range(n_anchors):
         at_rest &= motion[scratch.listed[i]] != MOVED
-        scratch.widest[i] = simd.highest(simd.where(winners == scratch.listed[i], radii, 0))
+        # The largest radius among the rows for which this anchor is the best.
+        scratch.spare[i] = simd.highest(simd.where(winners == scratch.listed[i], radii, 0))
     for first in range(0, n_clusters, TILE):
         rivals = 0
         for i in range(n_anchors):
-            rivals |= _near(gaps, scratch.listed[i] * width + first, scratch.widest[i])
+            rivals |= _near(gaps, scratch.listed[i] * width + first, scratch.spare[i])
         rivals &= first_bits(n_clusters - first)
         rivals &= simd.bit_set(simd.load(scratch.marks, first, TILE) == 0)
         if at_rest:

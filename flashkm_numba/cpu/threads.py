@@ -7,7 +7,7 @@ started: one kills a forked child, and another aborts when two Python threads us
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -111,6 +111,16 @@ def rounds(items: Any, cost: float) -> list[Any]:
     return [items] if cost <= _LONGEST_CALL else _split(items, int(cost // _LONGEST_CALL) + 1)
 
 
+def _start(function: Callable[[int], None], worker: int) -> list[Future[None]]:
+    """Start a worker, unless the main thread has ended and taken the pool with it."""
+    try:
+        return [_pool.submit(function, worker)]
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+        return []
+
+
 def share(items: Any, cost: float, work: Callable[[Any, int], Any]) -> None:
     """Call `work(some_items, worker)` on slices that cover `items`, whose total cost is `cost`.
 
@@ -132,14 +142,16 @@ def share(items: Any, cost: float, work: Callable[[Any, int], Any]) -> None:
                 return
             work(some, worker)
 
-    helpers = [_pool.submit(drain, worker) for worker in range(1, n_threads)]
+    others: list[Future[None]] = []
     try:
+        for worker in range(1, n_threads):
+            others += _start(drain, worker)
         drain(0)
     finally:
         queue.clear()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        for other in others:
+            if not other.cancel():
+                other.result()
 
 
 class PerWorker(dict[int, Any]):
