@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,31 +24,42 @@ class Kind(NamedTuple):
 
 
 HOST = Kind()
+_ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "dask.array": "Array"}
 
 
-def _is_a(array: Any, module: str, name: str) -> bool:
-    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+def library_of(array: Any) -> str | None:
+    """The module whose array this is, if it is one of those that are known here."""
+    return _library_of_type(array.__class__)
+
+
+@lru_cache
+def _library_of_type(array_type: type) -> str | None:
+    for module, name in _ARRAY_TYPES.items():
+        if issubclass(array_type, getattr(sys.modules.get(module), name, ())):
+            return module
+    return None
 
 
 def is_dask(array: Any) -> bool:
     """Such an array counts as NumPy's, and passes `to_host`, `unwrap` and `wrap` as it is."""
-    return _is_a(array, "dask.array", "Array")
+    return library_of(array) == "dask.array"
 
 
 def kind_of(array: Any) -> Kind:
     """Anything that is neither a tensor nor a CuPy array counts as NumPy's."""
-    if type(array) is np.ndarray:
-        return HOST
-    if _is_a(array, "torch", "Tensor"):
-        return Kind("torch", array.device, array.device.index if array.is_cuda else None)
-    if _is_a(array, "cupy", "ndarray"):
-        return Kind("cupy", array.device, array.device.id)
+    library = library_of(array)
+    if library == "torch":
+        home = array.device
+        return Kind(library, home, home.index if array.is_cuda else None)
+    if library == "cupy":
+        home = array.device
+        return Kind(library, home, home.id)
     return HOST
 
 
 def to_host(array: Any) -> Any:
     """A tensor or a CuPy array as a NumPy array; anything else as it is."""
-    library = kind_of(array).library
+    library = library_of(array)
     if library == "torch":
         # NumPy has no bfloat16 of its own, and float32 holds each one exactly.
         narrow = array.dtype == sys.modules["torch"].bfloat16
@@ -84,12 +96,14 @@ def wrap(array: Array, kind: Kind) -> Any:
 
         if isinstance(array, np.ndarray):
             return torch.from_numpy(array).to(kind.home)
-        return torch.from_dlpack(array)
-    if kind.library == "cupy":
+        return torch.from_dlpack(array.__dlpack__(stream=-1))  # both are on one stream already
+    if kind.library == "cupy" and library_of(array) != "cupy":
         import cupy
 
         with kind.home:
-            return cupy.asarray(array)
+            copy = cupy.empty(array.shape, array.dtype)
+            copy.set(array)  # `asarray` would take a detour through pinned memory
+        return copy
     return array
 
 

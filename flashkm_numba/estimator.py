@@ -179,7 +179,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.n_features_in_ = rows.points.shape[1]
         self.cluster_centers_, self.labels_, self.cluster_sizes_ = results
         self.inertia_, self.n_iter_, self.converged_ = run.inertia, run.n_iter, run.converged
-        self.history_ = np.array([tuple(entry) for entry in run.history], _HISTORY)
+        self.history_ = np.array([*map(tuple, run.history)], _HISTORY)
         self.device_ = backend.name
         if (n_distinct := np.count_nonzero(run.sizes)) < self.n_clusters:
             warnings.warn(

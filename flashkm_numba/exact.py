@@ -22,6 +22,9 @@ MAX_ROWS = 2**34 - 1  # digits are at most 2**29 in size, so this many fit in an
 # A *total* (an inertia) has limbs for the whole float64 range, so it needs no survey of its terms.
 TOTAL_LOW = -1074
 TOTAL_LIMBS = 72
+_UNITS_IN_LIMB = np.array([1 << (LIMB_BITS * limb) for limb in range(TOTAL_LIMBS)], object)
+_UNITS_IN_ONE = 1 << -TOTAL_LOW
+_MOST_UNITS = int(np.finfo(np.float64).max) * _UNITS_IN_ONE
 
 
 @register_jitable
@@ -91,15 +94,12 @@ def total_digits(value: float) -> tuple[int, int, int, int]:
 
 def totals_to_floats(totals: NDArray[np.int64]) -> NDArray[np.float64]:
     """Round each row of `TOTAL_LIMBS` limbs as `math.fsum` would; too large a sum gives inf."""
-    used = np.flatnonzero(totals.any(axis=0))
+    (used,) = np.bitwise_or.reduce(totals).nonzero()
     if not used.size:
         return np.zeros(len(totals))
-    first = int(used[0])
-    limbs = totals.view(np.uint64)[:, first : used[-1] + 1].astype(object)
-    units = limbs @ np.array([1 << (LIMB_BITS * i) for i in range(limbs.shape[1])], object)
-    shift, one = LIMB_BITS * first, 1 << -TOTAL_LOW
-    too_large = int(np.finfo(np.float64).max) * one >> shift
-    return np.array([np.inf if n > too_large else (n << shift) / one for n in units])
+    span = slice(used[0], used[-1] + 1)
+    counts = totals.view(np.uint64)[:, span].astype(object).dot(_UNITS_IN_LIMB[span]).tolist()
+    return np.array([np.inf if n > _MOST_UNITS else n / _UNITS_IN_ONE for n in counts])
 
 
 def digits(values: NDArray[np.float64], low: int, n_limbs: int) -> NDArray[np.int64]:

@@ -36,7 +36,8 @@ class Settings:
 
     def n_distances(self, rows: Rows) -> float:
         """About how many distances from a point to a center the whole job takes."""
-        each_pass = np.diff(rows.starts).astype(np.float64) @ np.diff(self.starts)
+        n_points, n_clusters = (at[1:] - at[:-1] for at in (rows.starts, self.starts))
+        each_pass = n_points.astype(np.float64).dot(n_clusters)
         return float(each_pass) * min(self.max_iter + 1, _USUAL_ITERATIONS) * self.n_runs
 
 

@@ -1,5 +1,6 @@
 """From a survey of the rows to the fixed-point grid of their sums, or to a refusal."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def largest_allowed(n_features: int) -> float:
 
 def refuse(bad: NDArray[np.bool_], complaint: str) -> None:
     """Raise for the first bad problem, naming it if there are several."""
-    if bad.any():
+    if np.count_nonzero(bad):
         where = f"Problem {bad.argmax()}: " if len(bad) > 1 else ""
         raise ValueError(where + complaint)
 
@@ -42,7 +43,7 @@ def checked_survey(source: Source, fitting: bool = True) -> NDArray[np.float64]:
             largest >= limit,
             f"X has values beyond {limit:.1e}, so squared distances overflow float64. Rescale it.",
         )
-    if fitting:
+    if fitting and largest.min() < _SMALLEST_SQUARABLE:
         refuse(
             (largest > 0) & (largest < _SMALLEST_SQUARABLE),
             f"All of X is under {_SMALLEST_SQUARABLE:.1e}, so squared distances underflow float64. "
@@ -51,21 +52,28 @@ def checked_survey(source: Source, fitting: bool = True) -> NDArray[np.float64]:
     return survey
 
 
+@cache
+def _precision(dtype: np.dtype[Any]) -> tuple[int, int]:
+    bits, floor = _FLOATS.get(dtype.name, _FLOAT64)
+    return bits, 0 if dtype.kind in "biu" else floor
+
+
 def choose_grid(source: Source, metric: int) -> Grid:
     """A grid that holds every term of every sum exactly. It depends on no order or chunking."""
     survey = checked_survey(source)
     # 2**(exponent - 1) <= value < 2**exponent; zero and infinity give 0.
-    least, largest, lightest, heaviest = np.frexp(survey)[1].astype(np.int64).T
-    bits, floor = _FLOATS.get(source.dtype.name, _FLOAT64)
-    low = np.maximum(least - bits, 0 if source.dtype.kind in "biu" else floor)
-    high, weight_low = largest, np.zeros_like(low)
+    exponents = np.frexp(survey)[1].astype(np.int64)
+    least, highs = exponents[:, ::2], exponents[:, 1::2]  # of the features, and of the weights
     if metric == rules.COSINE:
-        length = largest + source.n_features.bit_length()
-        least, high = least - length - 1, np.ones_like(low)
+        least[:, 0] -= highs[:, 0] + source.n_features.bit_length() + 1
+        highs[:, 0] = 1
     if source.weighted:
-        least, high, weight_low = least + lightest - 1, high + heaviest, lightest - 53
-    if source.weighted or metric == rules.COSINE:
-        low = least - 53
-    lows = np.maximum(np.stack([low, weight_low], axis=1), _FLOAT64[1])
-    span = max((high - lows[:, 0]).max(), (heaviest - lows[:, 1]).max()) + 1
+        least[:, 0] += least[:, 1] - 1
+        highs[:, 0] += highs[:, 1]
+    rounded = source.weighted or metric == rules.COSINE  # a term is a float64 product
+    bits, floor = _FLOAT64 if rounded else _precision(source.dtype)
+    lows = np.maximum(least - bits, floor)
+    if not source.weighted:
+        lows[:, 1] = 0
+    span = (highs - lows).max() + 1
     return Grid(lows, max(1, -(-int(span) // exact.LIMB_BITS)))

@@ -36,24 +36,21 @@ def new_model(
 ) -> Model:
     """A model around `centers`, which it will overwrite. Without a grid it can only label."""
     n_problems = len(starts) - 1
+    zeros: Callable[..., Array] = backend.zeros if grid else np.zeros  # for what only moves use
     grid = grid or Grid(np.zeros((n_problems, 2), np.int64), 0)
     keeps_history = n_problems <= MOST_PROBLEMS_WITH_HISTORY
     return Model(
         centers=centers,
         starts=starts,
         grid=grid,
-        max_iter=min(max_iter, np.iinfo(np.int64).max),
+        max_iter=min(int(max_iter), 2**63 - 1),
         metric=metric,
-        sums=backend.zeros((len(centers), grid.n_limbs, centers.shape[1] + 1), np.int64),
+        sums=zeros((len(centers), grid.n_limbs, centers.shape[1] + 1), np.int64),
         thresholds=(
-            backend.zeros((n_problems,), np.float64)
-            if thresholds is None
-            else backend.upload(thresholds)
+            zeros((n_problems,), np.float64) if thresholds is None else backend.upload(thresholds)
         ),
         progress=backend.zeros((n_problems, rules.PROGRESS_COLUMNS), np.int64),
-        journal=backend.zeros(
-            (n_problems, rules.JOURNAL_LENGTH if keeps_history else 1, 2), np.float64
-        ),
+        journal=zeros((n_problems, rules.JOURNAL_LENGTH if keeps_history else 1, 2), np.float64),
     )
 
 
@@ -108,13 +105,13 @@ def run(
 
     source.forget()
     step = source.replayable(iterate)
-    history: list[list[list[float]]] = [[] for _ in model.starts[1:]]
+    history: list[list[list[float]]] = [[] for _ in range(len(model.starts) - 1)]
     burst, n_left = source.burst, model.max_iter
     while n_left:
         for _ in range(min(burst, n_left, rules.JOURNAL_LENGTH - 1)):
             step()
         progress = backend.download(model.progress)
-        starved = np.flatnonzero(progress[:, rules.STATE] == rules.STARVED)
+        (starved,) = (progress[:, rules.STATE] == rules.STARVED).nonzero()
         if starved.size:
             _relocate(source, model, starved)
             progress = backend.download(model.progress)
@@ -125,8 +122,8 @@ def run(
             _extend_history(history, backend, model, n_iter)
         if watch:
             watch(model, n_iter)
-        running = state == rules.RUNNING
-        n_left = model.max_iter - int(n_iter[running].min()) if running.any() else 0
+        running = n_iter[state == rules.RUNNING]
+        n_left = model.max_iter - int(running.min()) if running.size else 0
     source.label(model)
     converged = state == rules.CONVERGED
     return Fit(model, source.labels, inertia(source, model), n_iter, converged, history)
@@ -138,7 +135,7 @@ def _extend_history(
     if len(history) <= MOST_PROBLEMS_WITH_HISTORY:
         rings = backend.download(model.journal)
         for entries, ring, count in zip(history, rings, n_iter.tolist(), strict=True):
-            entries += [ring[i % len(ring)].tolist() for i in range(len(entries), count)]
+            entries += ring.take(np.arange(len(entries), count), axis=0, mode="wrap").tolist()
 
 
 def _relocate(source: Source, model: Model, starved: Indices) -> None:

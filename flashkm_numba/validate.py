@@ -24,6 +24,9 @@ from flashkm_numba import arrays, exact, rules
 from flashkm_numba.grid import largest_allowed, refuse
 from flashkm_numba.interface import Array, Backend, Indices
 
+_PLAIN = (str, int, float, type(None))
+_MOST_FETCHED_VALUES = 2**15  # fetching this many from a GPU is quicker than launching a check
+
 _POSITIVE = Interval(Integral, 1, None, closed="left")
 CONSTRAINTS: dict[str, list[Any]] = {
     "n_clusters": [_POSITIVE],
@@ -47,11 +50,11 @@ class Rows(NamedTuple):
     points: Array  # 2-D: NumPy, CuPy or CSR
     starts: Indices
     weights: NDArray[np.float64] | None = None  # each problem's largest is in [1, 2)
-    exponents: Any = 0  # the caller's weights are these times 2 ** exponents[problem]
+    exponents: Any = None  # if any, the caller's weights are these times 2 ** exponents[problem]
 
     def in_callers_weights(self, inertia: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each problem's inertia, had its weights not been scaled."""
-        if not np.any(self.exponents):
+        if self.exponents is None:
             return inertia
         with np.errstate(over="ignore"):
             inertia = np.ldexp(inertia, self.exponents)
@@ -62,8 +65,10 @@ class Rows(NamedTuple):
 def parameters(caller: str, **values: Any) -> None:
     """Check parameters by name, raising what scikit-learn would."""
     for name, value in values.items():
-        plain = value is None or isinstance(value, str | int | float)
-        (_remembered_parameter if plain else _parameter)(caller, name, value)
+        if isinstance(value, _PLAIN):
+            _remembered_parameter(caller, name, value)
+        elif name != "init" or arrays.library_of(value) is None:
+            _parameter(caller, name, value)
 
 
 def _parameter(caller: str, name: str, value: Any) -> None:
@@ -82,7 +87,7 @@ _remembered_parameter = functools.lru_cache(typed=True)(_parameter)
 def starts_of(counts: Any) -> Indices:
     """Where each of these runs starts when they lie end to end, and where the last one ends."""
     starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
+    np.add.accumulate(counts, out=starts[1:])
     return starts
 
 
@@ -104,7 +109,7 @@ def _in_whole_rows(array: Any) -> Any:
 def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
     """Real numbers of any shape, as NumPy, CuPy or CSR. Such arrays pass without a copy."""
     array = arrays.unwrap(value, kind)
-    if arrays.kind_of(array).library == "cupy":
+    if arrays.library_of(array) == "cupy":
         if not _is_real(array.dtype):
             raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}.")
         return array
@@ -192,8 +197,8 @@ def one_problem(points: Array, sample_weight: Any = None) -> Rows:
 def enough_points(n_points: Indices, n_clusters: Indices) -> None:
     """Refuse a problem with more clusters than points."""
     short = n_points < n_clusters
-    p = short.argmax()
-    refuse(short, f"n_samples={n_points[p]} should be >= n_clusters={n_clusters[p]}.")
+    if short[p := short.argmax()]:
+        refuse(short, f"n_samples={n_points[p]} should be >= n_clusters={n_clusters[p]}.")
 
 
 def init_matrix(init: Any, kind: arrays.Kind, n_clusters: int, n_features: int) -> Array:
@@ -217,7 +222,7 @@ def _refuse_centers(bad: NDArray[np.bool_], starts: Indices, complaint: str) -> 
 def check_center_values(centers: Array, starts: Indices, name: str) -> None:
     """Refuse float32 or float64 centers to which a distance would not be finite."""
     limit = largest_allowed(centers.shape[1])
-    sizes = abs(centers)
+    sizes = abs(arrays.to_host(centers) if centers.size <= _MOST_FETCHED_VALUES else centers)
     if not float(sizes.max()) < limit:
         largest = arrays.to_host(sizes.max(axis=1)).astype(np.float64)
         complaint = f"{name} contains NaN, infinity or a value too large for {centers.dtype}."

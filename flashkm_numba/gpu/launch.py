@@ -7,7 +7,7 @@ called directly, and a repeated step becomes a CUDA graph.
 import struct
 from array import array as word_array
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import cupy
@@ -24,6 +24,10 @@ from flashkm_numba.interface import Array
 _DYNAMIC_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
 _STEPS_BEFORE_A_GRAPH = 1  # the first step allocates and compiles, which a recording must not
+
+_pack_int, _pack_float = struct.Struct("q").pack, struct.Struct("d").pack
+# Two null pointers, then the size, the item size, the address, the shape and the strides.
+_PACK_ARRAY = [struct.Struct(f"16x{3 + 2 * ndim}q").pack for ndim in range(8)]
 
 
 @cache
@@ -48,21 +52,34 @@ def _load(kernel: Any, arguments: tuple[Any, ...], shared: int, device_id: int) 
     return driver.CUfunction(function.ptr), function
 
 
-def _flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
-    """Lay arguments out in 64-bit words as Numba's kernels expect them, and note their types."""
+_Packed = tuple[bytes, Any, Any]  # an argument's words, its type, and itself to keep its id taken
+
+
+def _pack(arguments: tuple[Any, ...], known: dict[int, _Packed]) -> tuple[bytes, tuple[Any, ...]]:
+    """The arguments in 64-bit words as Numba's kernels expect them, and their types."""
+    parts, kinds = [], []
     for value in arguments:
         kind: Any = type(value)
         if kind is int:
-            words.append(value)
+            words = _pack_int(value)
         elif kind is float:
-            words += struct.unpack("q", struct.pack("d", value))
-        elif issubclass(kind, tuple):
-            _flatten(value, words, kinds)
+            words = _pack_float(value)
+        elif packed := known.get(id(value)):
+            words, kind, _ = packed
         else:
-            shape = value.shape
-            words += 0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides
-            kind = value.dtype, len(shape), value.flags.c_contiguous
+            if isinstance(value, tuple):
+                words, members = _pack(value, known)
+                kind = kind, members
+            else:
+                shape = value.shape
+                words = _PACK_ARRAY[len(shape)](
+                    value.size, value.itemsize, value.data.ptr, *shape, *value.strides
+                )
+                kind = value.dtype, len(shape), value.flags.c_contiguous
+            known[id(value)] = words, kind, value
+        parts.append(words)
         kinds.append(kind)
+    return b"".join(parts), tuple(kinds)
 
 
 @lru_cache(maxsize=64)
@@ -83,22 +100,24 @@ class CudaRuntime:
         self.device = _limits(self.device_id)
         self.stream = cupy.cuda.get_current_stream()
         self._target = self.stream.ptr  # where launches go; elsewhere while a graph is recorded
+        # Kernels that are bound together share most arguments. Any launch empties this, so that it
+        # keeps no array alive.
+        self._packed: dict[int, _Packed] = {}
 
     def bind(self, kernel: Any, blocks: int, threads: int, *args: Any, shared: int = 0) -> Launch:
-        words: list[int] = []
-        kinds = [kernel.py_func, shared, self.device_id]
-        _flatten(args, words, kinds)
-        key = tuple(kinds)
+        words, kinds = _pack(args, self._packed)
+        key = kernel.py_func, shared, self.device_id, kinds
         function, _ = _loaded.get(key) or _loaded.setdefault(
             key, _load(kernel, args, shared, self.device_id)
         )
-        size = 8 * len(words)
-        buffer = word_array("q", [*words, size, _PARAMETER_BUFFER, 0, _PARAMETER_SIZE, 0, 0])
+        buffer, size = word_array("q", words), len(words)
+        buffer.extend((size, _PARAMETER_BUFFER, 0, _PARAMETER_SIZE, 0, _PARAMETER_END))
         address = buffer.buffer_info()[0]
-        buffer[-4], buffer[-2], buffer[-1] = address, address + size, _PARAMETER_END
+        buffer[-4], buffer[-2] = address, address + size
         options = address + size + 8
 
         def launch(_kept_alive: Any = (args, buffer)) -> None:
+            self._packed.clear()
             (status,) = driver.cuLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, shared, self._target, 0, options
             )
@@ -108,12 +127,8 @@ class CudaRuntime:
         return launch
 
     def filler(self, array: Array, byte: int) -> Launch:
-        fill = partial(cupy.cuda.runtime.memsetAsync, array.data.ptr, byte, array.nbytes)
-
-        def launch(_kept_alive: Any = array) -> None:
-            fill(self._target)
-
-        return launch
+        fill = cupy.cuda.runtime.memsetAsync
+        return lambda: fill(array.data.ptr, byte, array.nbytes, self._target)
 
     def upload(self, array: Array, dtype: Any = None) -> Array:
         copy = cupy.empty(array.shape, array.dtype if dtype is None else dtype)

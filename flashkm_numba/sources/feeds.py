@@ -13,7 +13,7 @@ Visit = Callable[[int, Array, Array | None, Array | None], None]  # chunk, point
 
 def device_dtype(dtype: np.dtype[Any], backend_name: str) -> np.dtype[Any]:
     """The dtype in which that back end reads rows of this one."""
-    if backend_name == "cpu" and dtype.name == "bfloat16":
+    if backend_name == "cpu" and dtype.kind == "V" and dtype.name == "bfloat16":
         return np.dtype(np.float32)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
