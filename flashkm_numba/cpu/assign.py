@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from flashkm_numba.cpu import resting, simd
 from flashkm_numba.cpu.bounds import Limits
 from flashkm_numba.cpu.codebook import Centers, Codebook, centers_of
@@ -166,13 +164,24 @@ def assign_directly(
         problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
         own, n_changed = centers[starts[problem] : starts[problem + 1]], 0
         for first in range(start, stop, STRIP):
-            count, winners = min(STRIP, stop - first), simd.fill(0, np.int32, STRIP)
-            if len(own) > 1:
-                load_strip(rows, consecutive(first, count), strip)
-                winners = nearest_in_strip(strip, own, every_label, len(own), angular, sums)
+            count = min(STRIP, stop - first)
+            load_strip(rows, consecutive(first, count), strip)
+            winners = nearest_in_strip(strip, own, every_label, len(own), angular, sums)
             for lane in range(count if len(changes.rows) else 0):
                 row, winner = first + lane, simd.lane(winners, lane)
                 note_change(changes, start + n_changed, row, labels[row], winner)
                 n_changed += winner != labels[row]
             simd.store_first(labels, first, winners, count)
+        changes.counts[pieces[p, NUMBER]] = n_changed
+
+
+@kernel
+def assign_to_one(pieces: Any, labels: Any, changes: Changes) -> None:
+    """The same for problems of a single center, which need not even read their rows."""
+    for p in range(len(pieces)):
+        start, n_changed = pieces[p, START], 0
+        for row in range(start, pieces[p, STOP]):
+            note_change(changes, start + n_changed, row, labels[row], 0)
+            n_changed += labels[row] != 0
+            labels[row] = 0
         changes.counts[pieces[p, NUMBER]] = n_changed

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import rules
-from flashkm_numba.cpu.assign import assign_directly
+from flashkm_numba.cpu.assign import assign_directly, assign_to_one
 from flashkm_numba.cpu.block import Block, survey_array
 from flashkm_numba.cpu.dense_trials import DenseTrials
 from flashkm_numba.cpu.distances import GROUP, measure_pieces, transform_pieces
@@ -21,6 +21,7 @@ from flashkm_numba.interface import Backend, Indices, Model
 
 _FEWEST_ROWS_TO_STORE = 192  # in an average problem; with fewer, tiles are mostly padding
 _FEWEST_CENTERS_TO_SCREEN = 6  # in k-means++; with fewer, rounding the rows does not pay
+_FEWEST_VALUES_TO_SCREEN = 2**17  # likewise
 _SCREENING_OVERHEAD = 100_000  # cycles of Python
 
 
@@ -106,6 +107,8 @@ class DenseBlock(Block):
             self._screening = self._plan(model, is_fresh and len(changes.rows) > 0)
         if self._screening:
             self._screening.label(self.labels, wanted, changes)
+        elif len(model.centers) == len(self.starts) - 1:
+            assign_to_one(select(self.pieces, wanted), self.labels, changes)
         else:
             self._assign_directly(model, select(self.pieces, wanted), changes)
         self._labeled_by = model
@@ -135,8 +138,7 @@ class DenseBlock(Block):
             scratch = self._strips[worker], np.arange(most), np.empty((most + GROUP, STRIP))
             assign_directly(some, *common, changes, scratch)
 
-        row_cost = _direct_cost(most, self.n_features) if most > 1 else 2
-        share(pieces, count_rows(pieces) * row_cost, work)
+        share(pieces, count_rows(pieces) * _direct_cost(most, self.n_features), work)
 
     def _shift_rows(self, model: Model, worker: int, *arguments: Any) -> None:
         if worker not in self._tables:
@@ -155,6 +157,7 @@ class DenseBlock(Block):
         share(pieces, count_rows(pieces) * (20 + 1.5 * self.n_features), work)
 
     def _trials(self, seeding: Seeding, starts: Indices) -> DenseTrials:
-        pays = starts[-1] >= _FEWEST_CENTERS_TO_SCREEN * (len(starts) - 1)
+        n_clusters, n_values = starts[-1] / (len(starts) - 1), len(seeding.sample) * self.n_features
+        pays = n_clusters >= _FEWEST_CENTERS_TO_SCREEN and n_values >= _FEWEST_VALUES_TO_SCREEN
         screens = bool(pays) and self.seeding_stores and _fills_tiles(seeding.starts)
         return DenseTrials(self.points, seeding, screens)

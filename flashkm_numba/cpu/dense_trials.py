@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba.cpu import bounds, simd
+from flashkm_numba.cpu.bounds import Limits
 from flashkm_numba.cpu.codebook import Codebook, CodebookKeeper, to_limits, worst_facts
 from flashkm_numba.cpu.distances import compare_strip
 from flashkm_numba.cpu.jit import kernel, routine
@@ -27,7 +28,7 @@ from flashkm_numba.cpu.packing import (
 )
 from flashkm_numba.cpu.plus_plus import Seeding, close_run, new_trial, offer, open_run
 from flashkm_numba.cpu.rows import STRIP, Rows, describe, load_strip, pick, prefetch_row
-from flashkm_numba.cpu.screen import Bench, Scratch, score_tile
+from flashkm_numba.cpu.screen import Scratch, score_tile
 from flashkm_numba.cpu.threads import (
     NUMBER,
     PROBLEM,
@@ -45,20 +46,11 @@ _FEWEST_STAND_INS = 9
 
 
 @routine
-def _within_reach(
-    words: Any,
-    facts: Any,
-    center_words: Any,
-    center_facts: Any,
-    scale: float,
-    nearest: Any,
-    scratch: Scratch,
-) -> int:
-    """A bit for each row of a tile that some candidate may be nearer to than `nearest`."""
-    count, scores, wanted = len(center_facts), scratch.scores, 0
-    score_tile(words, facts, center_words, center_facts, scratch.listed, 0, count, scores)
-    limits = to_limits(worst_facts(center_facts))
-    for lane in range(0, TILE, SPAN):
+def _flag_tile(
+    facts: Any, count: int, limits: Limits, scale: float, scores: Any, nearest: Any, flags: Any
+) -> None:
+    """Flag each row that one of `count` scored candidates may be nearer to than `nearest`."""
+    for lane in range(0, len(flags), SPAN):
         best = simd.load(scores, (0, lane), SPAN)
         for t in range(1, count):
             best = min(best, simd.load(scores, (t, lane), SPAN))
@@ -66,10 +58,42 @@ def _within_reach(
         least = bounds.least_distance(
             best, norm, simd.load(facts, (SQUARE, lane), SPAN), blur, limits
         )
-        present = simd.load_first(nearest, lane, SPAN, len(nearest) - lane) * (scale * scale)
+        present = simd.load_first(nearest, lane, SPAN, len(flags) - lane) * (scale * scale)
         safe = simd.convert(present, np.float32) + limits.haze < least * least
-        wanted |= (simd.bit_set(safe) ^ first_bits(SPAN)) << lane
-    return wanted
+        simd.store_first(
+            flags, lane, simd.where(safe, 0, simd.fill(1, np.int32, SPAN)), len(flags) - lane
+        )
+
+
+@kernel
+def _screen_pieces(
+    pieces: Any,
+    seeding: Seeding,
+    rows: Rows,
+    book: Codebook,
+    tiles: Tiles,
+    scratch: Scratch,
+    room: Any,
+) -> None:
+    """Set `closer` to 1 for the rows that are worth measuring, and to 0 for the others."""
+    for p in range(len(pieces)):
+        problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
+        base, count, frame = book.starts[problem], seeding.counts[problem], book.frames[problem]
+        limits = to_limits(worst_facts(book.facts[base : base + count]))
+        for t in range(count):
+            scratch.listed[t] = base + t
+        for place in range(start, stop, TILE):
+            end = min(place + TILE, stop)
+            words, facts, is_new = locate_tile(tiles, pieces[p, NUMBER], place - start)
+            if is_new:
+                pack_tile(
+                    rows, seeding.sample[place:], end - place, frame, False, room, words, facts
+                )
+            score_tile(
+                words, facts, book.words, book.facts, scratch.listed, 0, count, scratch.scores
+            )
+            nearest, flags = seeding.nearest[place:end], seeding.closer[place:end]
+            _flag_tile(facts, count, limits, frame[-1], scratch.scores, nearest, flags)
 
 
 @kernel
@@ -77,44 +101,29 @@ def _try_pieces(
     pieces: Any,
     seeding: Seeding,
     commit: bool,
+    is_screened: bool,
     rows: Rows,
-    book: Codebook,
-    tiles: Tiles,
-    scratch: Scratch,
-    bench: Bench,
-    room: Any,
-    trial: Any,
-    members: Any,
+    candidates: Any,
+    scratch: Any,
 ) -> None:
+    """Measure the rows that are flagged, or that the winner takes, or else all."""
+    strip, picks, indices, sums, trial, members = scratch
+    width = len(candidates) // len(seeding.counts)
     # Whole tiles of short rows are cheaper to measure than many rows picked out of them.
-    most_scattered = TILE * (rows.n_features + 6) // (rows.n_features + 30)
+    most_scattered = TILE if commit else TILE * (rows.n_features + 6) // (rows.n_features + 30)
     for p in range(len(pieces)):
-        problem, start, stop = pieces[p, PROBLEM], pieces[p, START], pieces[p, STOP]
-        base, winner = book.starts[problem], seeding.winners[problem]
-        n_tried = 1 if commit else seeding.counts[problem]
+        problem, stop = pieces[p, PROBLEM], pieces[p, STOP]
+        n_tried, bit = (1, seeding.winners[problem]) if commit else (seeding.counts[problem], 0)
         for t in range(n_tried):
-            scratch.listed[t] = winner if commit else t
-        center_words, center_facts = book.words[base:], book.facts[base : base + n_tried]
-        frame, centers, strip = book.frames[problem], book.exact[base:], room[0]
-        for first in range(start, stop, SEED_RUN):
+            picks[t] = problem * width + bit + t
+        for first in range(pieces[p, START], stop, SEED_RUN):
             count, n_members = min(SEED_RUN, stop - first), 0
             for place in range(first, first + count, TILE):
                 wanted = first_bits(stop - place)
-                if commit:
+                if commit or is_screened:
                     closer = simd.load_first(seeding.closer, place, TILE, stop - place)
-                    wanted = simd.bit_set((closer >> winner) & 1 == 1)
-                elif len(tiles.firsts):
-                    words, facts, is_new = locate_tile(tiles, pieces[p, NUMBER], place - start)
-                    if is_new:
-                        n_rows = min(TILE, stop - place)
-                        pack_tile(
-                            rows, seeding.sample[place:], n_rows, frame, False, room, words, facts
-                        )
-                    nearest = seeding.nearest[place:stop]
-                    wanted &= _within_reach(
-                        words, facts, center_words, center_facts, frame[-1], nearest, scratch
-                    )
-                if not commit and simd.count_bits(wanted) > most_scattered and stop - place >= TILE:
+                    wanted = simd.bit_set((closer >> bit) & 1 == 1)
+                if simd.count_bits(wanted) > most_scattered and stop - place >= TILE:
                     simd.store(members, n_members, simd.ramp(TILE) + (place - first))
                     n_members += TILE
                 else:
@@ -126,10 +135,10 @@ def _try_pieces(
             for m in range(0, n_members, STRIP):
                 n_rows = min(STRIP, n_members - m)
                 for lane in range(n_rows):
-                    bench.indices[lane] = seeding.sample[first + members[m + lane]]
-                load_strip(rows, pick(bench.indices, 0, n_rows), strip)
-                compare_strip(strip, centers, scratch.listed, n_tried, False, bench.sums)
-                offer(seeding, first, members[m:], n_rows, bench.sums, n_tried, commit, trial)
+                    indices[lane] = seeding.sample[first + members[m + lane]]
+                load_strip(rows, pick(indices, 0, n_rows), strip)
+                compare_strip(strip, candidates, picks, n_tried, False, sums)
+                offer(seeding, first, members[m:], n_rows, sums, n_tried, commit, trial)
             close_run(seeding, problem, first, count, n_tried, commit, trial)
 
 
@@ -154,10 +163,14 @@ class DenseTrials:
         self._keeper.update(active)
 
     def run(self, pieces: Indices, commit: bool) -> None:
-        common = self._seeding, commit, self._rows, self._keeper.book, self._tiles
+        seeding, book, screens = self._seeding, self._keeper.book, len(self._tiles.firsts) > 0
 
         def work(some: Indices, worker: int) -> None:
-            _try_pieces(some, *common, *self._keeper.desks[worker][:3], *self._tables[worker])
+            scratch, bench, room, _ = self._keeper.desks[worker]
+            if screens and not commit:
+                _screen_pieces(some, seeding, self._rows, book, self._tiles, scratch, room)
+            own = room[0], scratch.listed, bench.indices, bench.sums, *self._tables[worker]
+            _try_pieces(some, seeding, commit, screens, self._rows, book.exact, own)
 
-        per_feature = 0.05 if commit else 0.25 if len(self._tiles.firsts) else 1.5
+        per_feature = 0.05 if commit else 0.25 if screens else 1.5
         share(pieces, count_rows(pieces) * (4 + per_feature * self._rows.n_features), work)
