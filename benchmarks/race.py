@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 OURS = "ours"
 N_ITERATIONS = 20
-_WARM_UP_ITERATIONS = 2
 _N_TURNS = 4
 
 
@@ -48,7 +47,7 @@ def race(case: Case, wait: Callable[[], Any], seconds: float, n_iter: int) -> di
     def time_call(name: str, warming: bool) -> None:
         wait()
         start = perf_counter()
-        outcome = running[name](_WARM_UP_ITERATIONS if warming else n_iter)
+        outcome = running[name](n_iter)
         wait()
         elapsed = perf_counter() - start
         if warming:

@@ -78,7 +78,7 @@ def sweep(count: int, seed: int, device: str) -> dict[str, Shape]:
     """Shapes that nobody tuned for: log-uniform in each size, and quick enough to time."""
     rng = np.random.default_rng(seed)
     gpu = device == "gpu"
-    least, most = (1e4, 2, 4), ((8e6, 1024, 16_384) if gpu else (1e6, 1024, 2048))
+    least, most = ((1e3, 2, 2), (5e7, 4096, 65_536)) if gpu else ((1e4, 2, 4), (1e6, 1024, 2048))
     most_flops, most_values = (4e12, 2**30) if gpu else (1e10, 2**25)
     shapes: dict[str, Shape] = {}
     while len(shapes) < count:

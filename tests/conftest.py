@@ -75,10 +75,12 @@ def _activated(name):
 
             patch.setattr(devices, "gpu_problem", lambda device_id=None: None)
             patch.setattr(devices, "open_gpu", lambda device_id: nullcontext(emulated_backend()))
-        yield Target(name)
+        if name == "cuda-screened":  # small inputs would not reach the tensor cores otherwise
+            patch.setattr("flashkm_numba.gpu.plan.direct_is_quicker", lambda *shape: False)
+        yield Target(name.removesuffix("-screened"))
 
 
-_GPUS = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+_GPUS = ["emulated", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("cuda", "cuda-screened"))]
 
 
 @pytest.fixture(params=["cpu", *_GPUS])

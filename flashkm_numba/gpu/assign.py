@@ -33,7 +33,11 @@ class Assignment:
         batch = Batch(
             table(as_int32, starts), table(_panel_starts, starts, width), self.model.progress
         )
-        return batch, table(_panel_owners, starts, width), table(schedule.place_labels, starts, width)
+        return (
+            batch,
+            table(_panel_owners, starts, width),
+            table(schedule.place_labels, starts, width),
+        )
 
     def _scratch(self) -> tuple[Hard, Array, Launch]:
         """The list of hard rows, the tallies, and one launch that empties both."""
@@ -92,10 +96,9 @@ class DirectAssignment(Assignment):
     def __init__(self, rows: Rows, model: Model, labels: Array, direct: plan.Direct) -> None:
         super().__init__(rows, model, labels)
         runtime = self.runtime
-        # Unshifted, float32 coordinates are only scaled by a power of two, which is exact.
-        exact = rows.storage.narrow and model.centers.dtype == np.float32
-        exact = exact and model.metric == rules.EUCLIDEAN
-        frame, rounding = rows.frame(model.metric, not exact), 0.0 if exact else 1.01 * 2.0**-24
+        plain = rows.storage.narrow and model.centers.dtype == np.float32
+        plain = plain and model.metric == rules.EUCLIDEAN
+        frame = rows.frame(model.metric, shifted=not plain)
         hard, tallies, reset = self._scratch()
         batch, owners, place_labels = self._batch(plan.DIRECT_PANEL)
         depth = direct.depth * plan.ceil_div(rows.n_features, direct.depth)
@@ -109,8 +112,8 @@ class DirectAssignment(Assignment):
                 model.centers, batch, frame, panels, tallies,
             ),
             runtime.bind(
-                direct_kernel(rows.storage.dtype, direct), len(tiles), direct.threads,
-                rows.points, tiles, batch, frame, values.ravel(), tallies, hard, labels, rounding,
+                direct_kernel(rows.storage, plain, direct), len(tiles), direct.threads,
+                rows.points, tiles, batch, frame, values.ravel(), tallies, hard, labels,
                 model.metric,
             ),
             self._scan(batch, hard),

@@ -14,6 +14,7 @@ from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.runtime import Launch, Runtime, as_int32, run_all, storage_of
 from flashkm_numba.gpu.screening import ScreenedAssignment
 from flashkm_numba.gpu.seed import plus_plus
+from flashkm_numba.gpu.strays import find_strays
 from flashkm_numba.gpu.update import update_launches
 from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
 
@@ -23,7 +24,9 @@ _UNLABELED = 0xFF  # as every byte of an int32, -1
 def _new_assignment(rows: Rows, model: Model, labels: Array) -> Assignment:
     if len(model.centers) == len(model.starts) - 1:
         return OnlyCenter(rows, model, labels)
-    choice = plan.choose_assign(rows.count, rows.n_features, rows.runtime.device)
+    choice = plan.choose_assign(
+        rows.count, rows.n_features, schedule.longest(model.starts), rows.runtime.device
+    )
     if isinstance(choice, plan.Screen):
         return ScreenedAssignment(rows, model, labels, choice)
     if isinstance(choice, plan.Direct):
@@ -33,6 +36,8 @@ def _new_assignment(rows: Rows, model: Model, labels: Array) -> Assignment:
 
 class GpuBlock:
     """See `interface.Source` for the methods."""
+
+    _labels: Array | None  # None until a launch needs them
 
     def __init__(
         self,
@@ -45,23 +50,25 @@ class GpuBlock:
         self.backend, self.runtime, self.starts = backend, runtime, starts
         self.points, self.n_features, self.dtype = points, points.shape[1], points.dtype
         self.weighted = weights is not None
-        self.burst = 1 if runtime.device.small else 10
+        self.burst = 1 if runtime.device.small else 20
         self.rows = Rows(runtime, points, weights, starts)
         self.forget()
 
     @property
     def labels(self) -> Array:
+        if self._labels is None:
+            self._labels = self.runtime.xp.empty(self.rows.count, np.int32)
+            self.runtime.filler(self._labels, _UNLABELED)()
         return self._labels
 
     @labels.setter
-    def labels(self, labels: Array) -> None:
+    def labels(self, labels: Array | None) -> None:
         self._labels = labels
         self._assignment: Assignment | None = None
         self._update: list[Launch] = []
 
     def forget(self) -> None:
-        self.labels = self.runtime.xp.empty(self.rows.count, np.int32)
-        self.runtime.filler(self.labels, _UNLABELED)()
+        self.labels = None
 
     def survey(self) -> NDArray[np.float64]:
         rows = self.rows
@@ -89,6 +96,9 @@ class GpuBlock:
 
     def label(self, model: Model) -> None:
         assignment, self._update = self._assign(model), []
+        if not model.grid.n_limbs:  # a model that only labels never stops
+            run_all(assignment.launches)
+            return
         # The launches skip problems that are not running, so all pass for running meanwhile.
         progress = self.runtime.upload(model.progress)
         self.runtime.filler(model.progress, rules.RUNNING)()
@@ -96,6 +106,9 @@ class GpuBlock:
         self.runtime.copy(model.progress, progress)
 
     def measure(self, model: Model, distances: Array | None = None) -> Indices:
+        return self.runtime.download(self._launch_measure(model, distances))
+
+    def _launch_measure(self, model: Model, distances: Array | None) -> Array:
         rows, runtime = self.rows, self.runtime
         totals = runtime.xp.zeros((len(self.starts) - 1, exact.TOTAL_LIMBS), np.int64)
         runtime.bind(
@@ -105,7 +118,7 @@ class GpuBlock:
             runtime.table(as_int32, model.starts), self.labels,
             rows.one[:0] if distances is None else distances, totals,
         )()  # fmt: skip
-        return runtime.download(totals)
+        return totals
 
     def sizes(self, model: Model) -> Indices:
         runtime, spans = self.runtime, self.rows.spans
@@ -113,32 +126,14 @@ class GpuBlock:
         counts = runtime.xp.zeros(replicas * len(model.centers), np.int32)
         arguments = spans, runtime.table(as_int32, model.starts), self.labels, replicas, counts
         runtime.bind(count_labels, len(spans), THREADS, *arguments)()
-        return np.asarray(runtime.download(counts).reshape(-1, replicas).sum(axis=1, dtype=np.int64))
+        return np.asarray(
+            runtime.download(counts).reshape(-1, replicas).sum(axis=1, dtype=np.int64)
+        )
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
-        xp, download, starts = self.runtime.xp, self.runtime.download, self.starts
-        distances = xp.empty(self.rows.count, np.float64)
-        self.measure(model, distances)
-        order = xp.argsort(xp.where(self.rows.weights > 0, -distances, 1.0), kind="stable")
-        if len(starts) > 2:
-            owners = self.runtime.upload(schedule.owners(starts))
-            order = order[xp.argsort(owners[order], kind="stable")]
-        places = [starts[p] + np.arange(min(n, starts[p + 1] - starts[p])) for p, n in counts.items()]
-        chosen = order[self.runtime.upload(np.concatenate(places))]
-        indices = download(chosen)
-        found = Strays(
-            download(distances[chosen]),
-            indices,
-            download(self.labels[chosen]).astype(np.int64),
-            download(self.points[chosen]).astype(np.float64),
-            download(self.rows.weights[chosen]) if self.weighted else np.ones(len(indices)),
-        )
-        result, first = {}, 0
-        for p, place in zip(counts, places, strict=True):
-            end = first + np.count_nonzero(found.weights[first : first + len(place)])
-            strays = Strays(*(column[first:end] for column in found))
-            result[p], first = strays._replace(indices=strays.indices - starts[p]), first + len(place)
-        return result
+        distances = self.runtime.xp.empty(self.rows.count, np.float64)
+        self._launch_measure(model, distances)
+        return find_strays(self.rows, self.labels, distances, counts)
 
     def take(self, indices: Indices) -> Array:
         return self.points[self.runtime.upload(indices)]

@@ -1,7 +1,6 @@
 """From a shape and a device's limits to kernels and tile sizes. Nothing here runs or times.
 
-The assign kernel's constants depend on the number of features alone, so changing N or K never
-compiles it again.
+N and K can decide which kernel runs, but never its constants, so they compile none a second time.
 """
 
 from typing import NamedTuple
@@ -10,7 +9,7 @@ DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
 BUCKET_CAPACITY = (1024, 4608)  # the sizes of private tables, in sums; the larger fills 36 KB
 MOST_SKIPPABLE_PANELS = 1024
 
-_MOST_DIRECT_FEATURES = 4
+_DIRECT_DEPTH = 4  # rows no longer than this never need a screen
 _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
 _MOST_SCANNED_ROWS = 16
 
@@ -27,9 +26,9 @@ class Direct(NamedTuple):
 
     depth: int  # features in registers at a time
     resident: bool  # whether those are all of them
-    thread_rows: int = 4
-    threads: int = 128
-    blocks_per_multiprocessor: int = 3
+    thread_rows: int
+    threads: int
+    blocks_per_multiprocessor: int
 
     @property
     def tile_rows(self) -> int:
@@ -118,16 +117,26 @@ def mma_screen(n_features: int, device: Device) -> Screen:
     return screen if 2 * screen.shared_bytes <= device.shared_bytes else screen._replace(width=64)
 
 
-def choose_assign(n_rows: int, n_features: int, device: Device) -> Screen | Direct | None:
+def direct_is_quicker(n_rows: int, n_features: int, n_clusters: int) -> bool:
+    """A screen has a cost for each row, and its launches, which little arithmetic cannot repay."""
+    per_row = n_features * DIRECT_PANEL * ceil_div(n_clusters, DIRECT_PANEL)
+    return per_row <= 512 or (per_row <= 4096 and n_rows * per_row <= 1 << 27)
+
+
+def choose_assign(
+    n_rows: int, n_features: int, n_clusters: int, device: Device
+) -> Screen | Direct | None:
     """The kernel that labels most rows. None: every row goes straight to the exact scan."""
     if n_rows <= (2 if device.small else _MOST_SCANNED_ROWS):
         return None
     if n_features > _MOST_SCREENED_FEATURES:
         return None
-    if n_features <= _MOST_DIRECT_FEATURES or device.capability < (7, 5):
-        resident = n_features <= _MOST_DIRECT_FEATURES
-        depth = n_features if resident else _MOST_DIRECT_FEATURES
-        return Direct(depth, resident, threads=32 if device.small else 128)
+    threads = 32 if device.small else 128
+    if n_features <= _DIRECT_DEPTH:
+        return Direct(n_features, True, 4, threads, blocks_per_multiprocessor=3)
+    quicker = not device.small and direct_is_quicker(n_rows, n_features, n_clusters)
+    if quicker or device.capability < (7, 5):
+        return Direct(_DIRECT_DEPTH, False, 2, threads, blocks_per_multiprocessor=4)
     if device.capability == (9, 0):
         return hopper_screen(n_features, device)
     return mma_screen(n_features, device)
@@ -167,7 +176,9 @@ def choose_replicas(n_centers: int, device: Device) -> int:
 def span_rows(n_rows: int, n_features: int, device: Device) -> int:
     """Rows a block for the kernels that just stream over them: eight blocks a multiprocessor."""
     granule = 256 if n_features <= 256 else 32
-    return granule * ceil_div(n_rows, granule * (1 if device.small else 8) * device.n_multiprocessors)
+    return granule * ceil_div(
+        n_rows, granule * (1 if device.small else 8) * device.n_multiprocessors
+    )
 
 
 def scan_threads(most_clusters: int, n_features: int, device: Device) -> int:

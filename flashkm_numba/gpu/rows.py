@@ -31,8 +31,8 @@ class Rows:
         self.one = runtime.table(ones, 1)
         self.weights = self.one if weights is None else runtime.xp.ascontiguousarray(weights)
         self.row_starts = runtime.table(as_int32, starts)
-        span_rows = plan.span_rows(self.count, self.n_features, runtime.device)
-        self.spans = runtime.table(schedule.pieces, starts, span_rows)
+        self.span_rows = plan.span_rows(self.count, self.n_features, runtime.device)
+        self.spans = runtime.table(schedule.pieces, starts, self.span_rows)
         self.slab = min(16, max(4, plan.power_of_two(self.n_features)))
         self._facts: dict[int, Array] = {}
         self._rounded: dict[int, tuple[Frame, Array, Array]] = {}

@@ -63,7 +63,9 @@ class ScreenedAssignment(Assignment):
         kernel = (hopper_kernel if screen.kind == "wgmma" else mma_kernel)(screen, kind)
         blocks = self.runtime.device.n_multiprocessors * screen.blocks_per_multiprocessor
         arguments = operands, self.doubts, self.batch
-        return self.runtime.bind(kernel, blocks, screen.threads, *arguments, shared=screen.shared_bytes)
+        return self.runtime.bind(
+            kernel, blocks, screen.threads, *arguments, shared=screen.shared_bytes
+        )
 
     def _bind(self, before_the_screen: list[Launch], radii: Array) -> list[Launch]:
         rows, model, screen, bind = self.rows, self.model, self.screen, self.runtime.bind
@@ -116,10 +118,17 @@ class ScreenedAssignment(Assignment):
 
     def _start_skipping(self) -> None:
         """Put neighboring centers in one panel, and list each tile's visits before each pass."""
-        runtime, centers, screen, empty = self.runtime, self.model.centers, self.screen, self.runtime.xp.empty
+        runtime, centers, screen, empty = (
+            self.runtime,
+            self.model.centers,
+            self.screen,
+            self.runtime.xp.empty,
+        )
         n_panels, n_tiles = len(self.panels.owners), len(self.operands.tiles)
         place_labels = np.full(len(self.panels.labels), -1, np.int32)
-        place_labels[: len(centers)] = skipping.neighborly_order(self.rows, self.model, screen.width)
+        place_labels[: len(centers)] = skipping.neighborly_order(
+            self.rows, self.model, screen.width
+        )
         self.panels = self.panels._replace(labels=runtime.upload(place_labels))
 
         as_rows = Rows(runtime, centers, None, self.model.starts)
@@ -140,7 +149,9 @@ class ScreenedAssignment(Assignment):
         planning = [
             pack,
             self._pass(GAPS, of_centers),
-            runtime.bind(measure_moves, len(centers), 32, centers, earlier, self.batch, frame, moves),
+            runtime.bind(
+                measure_moves, len(centers), 32, centers, earlier, self.batch, frame, moves
+            ),
             runtime.bind(
                 list_visits, n_tiles, 32 * plan.ceil_div(screen.tile_rows, 32),
                 self.batch, frame, self.operands, of_centers, self.doubts.tallies, self.labels,

@@ -4,6 +4,7 @@ The copy engine reads only pinned memory, and one thread cannot fill that fast e
 threads therefore each copy pieces into two pinned buffers of their own, by turns.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,8 +20,12 @@ from numpy.typing import NDArray
 from flashkm_numba.gpu.runtime import Copy
 from flashkm_numba.interface import Array
 
-PIECE_BYTES = 1 << 22
-MOST_THREADS = 12
+# Each piece costs about 0.1 ms of Python, which threads cannot share, so pieces are large.
+PIECE_BYTES = 1 << 23
+MOST_THREADS = 8
+_LEAST_STAGED_BYTES = 1 << 22
+
+_own = threading.local()
 
 
 @cache
@@ -50,28 +55,36 @@ def _claim(firsts: deque[int]) -> Iterator[int]:
             return
 
 
+def _buffers(device_id: int, n_bytes: int) -> deque[tuple[NDArray[np.uint8], Any]]:
+    """This thread's two pinned buffers, each with the event after its last copy."""
+    buffers: deque[tuple[NDArray[np.uint8], Any]] = vars(_own).setdefault(str(device_id), deque())
+    if not buffers or len(buffers[0][0]) < n_bytes:
+        while buffers:
+            buffers.pop()[1].synchronize()
+        for _ in range(2):
+            memory = cupyx.empty_pinned(max(n_bytes, PIECE_BYTES), np.uint8)
+            buffers.append((memory, cupy.cuda.Event(disable_timing=True)))
+    return buffers
+
+
 def _stage(copy: Copy, firsts: deque[int], piece_rows: int, stream: Any) -> None:
     """One thread's share of a copy: the pieces that it is the first to claim."""
     device, host, upward = copy
     with cupy.cuda.Device(device.device.id):
-        buffers = cupyx.empty_pinned((2, piece_rows, *device.shape[1:]), device.dtype)
-        moved = [cupy.cuda.Event(disable_timing=True) for _ in range(2)]
-        try:
-            for turn, first in enumerate(_claim(firsts)):
-                rows, event = slice(first, first + piece_rows), moved[turn % 2]
-                piece = device[rows]
-                buffer = buffers[turn % 2, : len(piece)]
-                if upward:
-                    event.synchronize()
-                    buffer[...] = host[rows]
-                _queue_copy(piece, buffer, upward, stream)
-                event.record(stream)
-                if not upward:
-                    event.synchronize()
-                    host[rows] = buffer
-        finally:
-            for event in moved:
-                event.synchronize()
+        for first in _claim(firsts):
+            piece, rows = device[first : first + piece_rows], host[first : first + piece_rows]
+            buffers = _buffers(device.device.id, piece.nbytes)
+            buffers.rotate()
+            memory, moved = buffers[0]
+            buffer: NDArray[Any] = np.ndarray(piece.shape, piece.dtype, memory)
+            moved.synchronize()
+            if upward:
+                buffer[...] = rows
+            _queue_copy(piece, buffer, upward, stream)
+            moved.record(stream)
+            if not upward:
+                moved.synchronize()
+                rows[...] = buffer
 
 
 class StagedLane:
@@ -112,7 +125,7 @@ def copy_to_device(target: Array, source: NDArray[Any], stream: Any) -> None:
 
     `source` may be changed once this returns.
     """
-    if target.nbytes <= PIECE_BYTES:
+    if target.nbytes <= _LEAST_STAGED_BYTES:
         target.set(np.ascontiguousarray(source, target.dtype).reshape(target.shape), stream)
         return
     lane = StagedLane(stream)

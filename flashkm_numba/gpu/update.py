@@ -19,7 +19,10 @@ def update_launches(rows: Rows, model: Model, labels: Array, previous: Array) ->
     runtime, n_limbs = rows.runtime, model.grid.n_limbs
     center_starts = runtime.table(as_int32, model.starts)
     batch = Batch(center_starts, center_starts, model.progress)
-    lows, owners = runtime.table(same, model.grid.lows), runtime.table(schedule.owners, model.starts)
+    lows, owners = (
+        runtime.table(same, model.grid.lows),
+        runtime.table(schedule.owners, model.starts),
+    )
     sums = Sums(model.sums, lows, owners, *rows.facts(model.metric)[2:])
     most_clusters = schedule.longest(model.starts)
     capacity = plan.choose_buckets(rows.count, most_clusters, rows.n_features, n_limbs)
@@ -41,8 +44,9 @@ def _sort_inverse(
     sort = Sort(
         labels=labels,
         previous=previous,
-        ranks=empty((rows.count, 2), np.int32),
-        counts=empty(n_buckets + 1, np.int32),
+        changes=empty((4, rows.count), np.int32),
+        change_ends=empty(len(rows.spans), np.int32),
+        counts=runtime.xp.zeros(n_buckets + 1, np.int32),
         offsets=empty(n_buckets, np.int32),
         moves=empty(BUNDLE * n_bundles, np.int32),
         clusters=empty(n_bundles, np.int32),
@@ -51,7 +55,6 @@ def _sort_inverse(
     kernel = segments_kernel(rows.storage.dtype, max(2, plan.power_of_two(n_limbs)))
     blocks = max(plan.filling_blocks(runtime.device), plan.ceil_div(n_columns, THREADS))
     return [
-        runtime.filler(sort.counts, 0),
         runtime.bind(rank_moves, len(rows.spans), THREADS, rows.spans, batch, sort),
         runtime.bind(place_buckets, plan.ceil_div(n_buckets, THREADS), THREADS, sort),
         runtime.bind(place_moves, len(rows.spans), THREADS, rows.spans, batch, sort),
@@ -62,12 +65,16 @@ def _sort_inverse(
 def move_launches(runtime: Runtime, model: Model, state: int) -> list[Launch]:
     """Finish the iteration of the problems in this state."""
     n_centers, n_problems = len(model.centers), len(model.starts) - 1
-    lows, owners = runtime.table(same, model.grid.lows), runtime.table(schedule.owners, model.starts)
+    lows, owners = (
+        runtime.table(same, model.grid.lows),
+        runtime.table(schedule.owners, model.starts),
+    )
     shifts = runtime.xp.empty(n_centers, np.float64)
     sums = model.sums, lows, owners, model.progress
+    threads = plan.move_threads(n_centers, model.centers.shape[1], runtime.device)
     launches = [
         runtime.bind(
-            move_centers, n_centers, plan.move_threads(*model.centers.shape, runtime.device),
+            move_centers, n_centers, threads,
             *sums, state, model.metric, model.centers, shifts,
         ),
         runtime.bind(

@@ -6,6 +6,7 @@ from numba import float64, int32, int64, uint32
 
 from flashkm_numba.exact import product, rounder, split
 from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.changes import OLD, ROUND, ROW, list_changes
 from flashkm_numba.gpu.kernels.common import (
     THREADS,
     Batch,
@@ -18,12 +19,8 @@ from flashkm_numba.gpu.kernels.common import (
     stretch,
 )
 from flashkm_numba.gpu.kernels.segments import Sums
-from flashkm_numba.gpu.kernels.warp import reserve
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
-
-_LOOKS = 4  # rows that a thread looks at in each round
-ROUND = _LOOKS * THREADS
 
 
 @device
@@ -47,25 +44,8 @@ def read_wide(words: Array, index: int) -> int:
 
 @specialized
 def buckets_kernel(dtype: str, capacity: int) -> Any:
-    """A block a span. It lists its changed rows, and then spreads their columns over its threads."""
+    """A block a span. It lists its changed rows, then spreads their columns over its threads."""
     read = reader(dtype)
-
-    @device
-    def list_changes(
-        labels: Array, previous: Array, first: int, last: int, changes: Array, count: Array
-    ) -> None:
-        found = 0
-        for i in range(_LOOKS):
-            row = uint32(min(first + i * THREADS, last - 1))
-            found |= int32(first + i * THREADS < last and labels[row] != previous[row]) << i
-        n_found = int32(cuda.popc(uint32(found)))
-        place = reserve(count, 0, n_found)
-        for i in range(_LOOKS):
-            if found >> i & 1:
-                row = uint32(first + i * THREADS)
-                changes[0, place], changes[1, place] = row, previous[row]
-                previous[row] = labels[row]
-                place += 1
 
     @device
     def move_column(
@@ -106,12 +86,12 @@ def buckets_kernel(dtype: str, capacity: int) -> Any:
             if thread == 0:
                 count[0] = 0
             cuda.syncthreads()
-            list_changes(labels, previous, round_first + thread, last, changes, count)
+            list_changes(labels, previous, round_first, last, changes, count)
             cuda.syncthreads()
             n_changed += count[0]
             for item in range(thread, count[0] * n_columns, THREADS):
                 change, column = divmod(uint32(item), n_columns)
-                row, old = uint32(changes[0, change]), changes[1, change]
+                row, old = uint32(changes[ROW, change]), changes[OLD, change]
                 move_column(points, sums, problem, row, old, labels[row], int32(column), table)
             cuda.syncthreads()
         for i in range(thread, n_clusters * cluster_size, THREADS):

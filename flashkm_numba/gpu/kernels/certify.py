@@ -41,7 +41,9 @@ class Bounds(NamedTuple):
 
 
 @device
-def problem_bounds(frame: Frame, tallies: Array, problem: int, drift: float, angular: int) -> Bounds:
+def problem_bounds(
+    frame: Frame, tallies: Array, problem: int, drift: float, angular: int
+) -> Bounds:
     n_features = frame.shifts.shape[1]
     return Bounds(
         bits_float32(tallies[problem, LONGEST]),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
-from numba import float32, float64, int32, uint32, uint64
+from numba import float32, float64, int32, uint32
 
 from flashkm_numba.bits import bits_float32
 from flashkm_numba.gpu.compat import cuda
@@ -61,7 +61,7 @@ def entry(schedule: Array, index: int) -> tuple[int, int, int]:
 @device
 def per_row(values: Array, row: int) -> float:
     """The row's value in an array that has either one value a row or one for all."""
-    return values[uint64(min(row, len(values) - 1))]
+    return values[min(uint32(row), uint32(len(values) - 1))]
 
 
 class Storage(NamedTuple):
@@ -103,7 +103,7 @@ def reader(dtype: str) -> Any:
 
     @device
     def read(points: Array, row: int, feature: int) -> float:
-        return widen(points[uint64(row), uint64(feature)])
+        return widen(points[uint32(row), uint32(feature)])
 
     return read
 
@@ -118,16 +118,13 @@ def quad_reader(storage: Storage) -> Any:
 
     @device
     def read4(points: Array, row: int, feature: int) -> tuple[Any, Any, Any, Any]:
-        at, last = uint64(row), points.shape[1] - 1
+        at, first, last = uint32(row), uint32(feature), uint32(points.shape[1] - 1)
         if aligned:
-            a, b, c, d = load4(points, (at, min(feature, last - 3)))
+            a, b, c, d = load4(points, (at, min(first, uint32(last - 3))))
         else:
-            a, b = (
-                points[at, uint64(min(feature, last))],
-                points[at, uint64(min(feature + 1, last))],
-            )
-            c = points[at, uint64(min(feature + 2, last))]
-            d = points[at, uint64(min(feature + 3, last))]
+            a, b = points[at, min(first, last)], points[at, min(uint32(first + 1), last)]
+            c = points[at, min(uint32(first + 2), last)]
+            d = points[at, min(uint32(first + 3), last)]
         return widen(a), widen(b), widen(c), widen(d)
 
     return read4

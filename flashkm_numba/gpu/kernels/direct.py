@@ -9,11 +9,12 @@ from flashkm_numba.bits import bits_float32
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import (
     Batch,
+    Storage,
     device,
     entry,
     is_running,
     per_row,
-    reader,
+    quad_reader,
     specialized,
     stretch,
 )
@@ -44,24 +45,30 @@ def direct_limit(best: Any, length: Any, n_features: int, rounding: Any, slack: 
 
 
 @specialized
-def direct_kernel(dtype: str, plan: Direct) -> Any:
-    """A block a tile. Each thread holds a few rows, so one load of centers serves them all."""
-    read = reader(dtype)
+def direct_kernel(storage: Storage, plain: bool, plan: Direct) -> Any:
+    """A block a tile. Each thread holds a few rows, so one load of centers serves them all.
+
+    `plain` rows are only scaled by a power of two, in float32, which is exact.
+    """
+    read4, rounding = quad_reader(storage), 0.0 if plain else 1.01 * 2.0**-24
     n_rows, depth, threads, resident = plan.thread_rows, plan.depth, plan.threads, plan.resident
 
     @device
     def load_rows(
         points: Array, frame: Frame, problem: int, first: int, last: int, chunk: int, rows: Array
     ) -> None:
-        scale = frame_scale(frame, problem)
+        scale, n_features = frame_scale(frame, problem), points.shape[1]
         for r in range(n_rows):
-            row = min(first + r * threads, last - 1)
+            row = uint32(min(first + r * threads, last - 1))
+            quad = read4(points, row, chunk * depth)
             for i in range(depth):
                 feature = chunk * depth + i
-                rows[r, i] = 0
-                if resident or feature < points.shape[1]:
-                    value = read(points, row, feature) * per_row(frame.inverse_lengths, row)
-                    rows[r, i] = framed(frame, problem, feature, value, scale)
+                if plain:
+                    value = float32(quad[i] * float32(scale))
+                else:
+                    unit = quad[i] * per_row(frame.inverse_lengths, row)
+                    value = framed(frame, problem, min(feature, n_features - 1), unit, scale)
+                rows[r, i] = value if resident or feature < n_features else float32(0)
 
     @device
     def add_squares(distances: Array, rows: Array, panels: Array, first_word: int) -> None:
@@ -76,7 +83,7 @@ def direct_kernel(dtype: str, plan: Direct) -> Any:
     @cuda.jit(launch_bounds=(threads, plan.blocks_per_multiprocessor))
     def flash_assign_direct(
         points: Array, tiles: Array, batch: Batch, frame: Frame, panels: Array, tallies: Array,
-        hard: Hard, labels: Array, rounding: float, angular: int,
+        hard: Hard, labels: Array, angular: int,
     ) -> None:  # fmt: skip
         problem, first, last = entry(tiles, cuda.blockIdx.x)
         first += cuda.threadIdx.x
@@ -90,7 +97,7 @@ def direct_kernel(dtype: str, plan: Direct) -> Any:
         for r in range(n_rows):
             reset_top_two(tracker, r)
             squared_lengths[r] = 0
-        for chunk in range(n_chunks):
+        for chunk in range(n_chunks if resident or not plain else 0):
             load_rows(points, frame, problem, first, last, chunk, rows)
             for r in range(n_rows):
                 for i in range(depth):

@@ -9,7 +9,7 @@ import math
 from functools import cache
 from typing import Any
 
-from numba import float64, int32, uint32, uint64
+from numba import float64, int32, uint32
 
 from flashkm_numba.exact import TOTAL_LIMBS, product, total_digits
 from flashkm_numba.gpu.compat import cuda
@@ -53,10 +53,7 @@ def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int
             feature = slab_first + column
             for step in range(team):
                 quad = read4(points, min(first + step * (32 // team) + place, last - 1), feature)
-                if squares:
-                    other = quad
-                else:
-                    other = read_center4(centers, its_centers[step], feature)
+                other = quad if squares else read_center4(centers, its_centers[step], feature)
                 for j in range(4):
                     x, c = float64(quad[j]), float64(other[j])
                     term = product(x - c, x - c) if terms == DIFFERENCES else product(x, c)

@@ -198,7 +198,13 @@ def pack_centers_kernel(screen: Screen) -> Any:
         if cuda.laneid == 0:
             panels.values[first_word + width * depth // 2 + place % width] = float32_bits(bias)
             store2(panels.center_info, (place, 0), (length, error))
-        facts = length, error, error / max(length, float32(1e-30)), discount, float32(abs(unframed - 1))
+        facts = (
+            length,
+            error,
+            error / max(length, float32(1e-30)),
+            discount,
+            float32(abs(unframed - 1)),
+        )
         if cuda.laneid <= OFF_UNIT and center >= 0 and (screened or cuda.laneid == OFF_UNIT):
             _raise_tally(tallies, problem, cuda.laneid, facts[cuda.laneid])
 

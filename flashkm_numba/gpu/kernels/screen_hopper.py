@@ -83,7 +83,9 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
                 prefetch_rows(operands, job)
             panel = job.first_panel
             while panel < job.end_panel:
-                place, phase = send_panel(operands, visited(operands, job, panel), ring, place, phase)
+                place, phase = send_panel(
+                    operands, visited(operands, job, panel), ring, place, phase
+                )
                 panel = int32(panel + 1)
 
     @device

@@ -45,7 +45,7 @@ def _row_at(seeding: Seeding, place: int) -> int:
 
 @specialized
 def try_kernel(dtype: str) -> Any:
-    """A block a run and a thread a row. Step 0 has no candidates, and counts every distance as 1."""
+    """A block a run and a thread a row. Step 0 has no candidates, and takes distances as 1."""
     read = reader(dtype)
 
     @device

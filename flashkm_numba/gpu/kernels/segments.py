@@ -42,22 +42,23 @@ def segments_kernel(dtype: str, most_limbs: int) -> Any:
         points: Array, sums: Sums, moves: Any, column: int, stride: int, magics: Array,
         totals: Array,
     ) -> None:  # fmt: skip
-        n_features = points.shape[1]
+        last, weighs = uint32(points.shape[1] - 1), column == points.shape[1]
         values = cuda.local.array((BUNDLE, n_columns), element)
         factors = cuda.local.array(BUNDLE, float64)
         for i in range(BUNDLE):  # all loads come first, so that they are in flight together
-            row = uint32(max(abs(moves[i]) - 1, 0))
-            factor = per_row(sums.masses if column == n_features else sums.factors, row)
-            factors[i] = factor if moves[i] > 0 else -factor if moves[i] < 0 else 0.0
+            row = uint32(max(abs(moves[i]), int32(1)) - 1)
+            factors[i] = per_row(sums.masses if weighs else sums.factors, row)
             for j in range(n_columns):
-                feature = column + j * stride
-                values[i, j] = read(points, row, feature) if feature < n_features else element(1)
+                values[i, j] = read(points, row, min(uint32(column + j * stride), last))
         for i in range(BUNDLE):
+            factor = factors[i] * float64(max(int32(-1), min(moves[i], int32(1))))
+            if weighs:
+                values[i, 0] = 1
             for j in range(n_columns):
-                rest = product(factors[i], float64(values[i, j]))
+                rest = product(factor, float64(values[i, j]))
                 for limb in range(most_limbs - 1, -1, -1):
                     digit, rest = split(rest, magics[limb])
-                    totals[j, limb] += int32(digit)
+                    totals[j, limb] += digit
 
     @device
     def flush(sums: Sums, cluster: int, column: int, stride: int, totals: Array) -> None:

@@ -32,6 +32,7 @@ from flashkm_numba.gpu.kernels.doubts import (
 )
 from flashkm_numba.gpu.kernels.warp import (
     ALL_LANES,
+    across_warps,
     team_argmin,
     team_mask,
     team_sum,
@@ -98,8 +99,8 @@ def settle_kernel(storage: Storage, center_storage: Storage) -> Any:
 
     @cuda.jit
     def settle(
-        points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard, place_labels: Array,
-        labels: Array, angular: int, tile_rows: int, width: int,
+        points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard,
+        place_labels: Array, labels: Array, angular: int, tile_rows: int, width: int,
     ) -> None:  # fmt: skip
         member, room = cuda.laneid % TEAM, room_for_candidates(doubts, tile_rows)
         n_doubts = doubts.counts[N_RECHECKS] * tile_rows
@@ -137,15 +138,6 @@ def settle_kernel(storage: Storage, center_storage: Storage) -> Any:
 def scan_kernel(storage: Storage, center_storage: Storage) -> Any:
     """A block for each hard row, which compares all centers."""
     challenge_roughly, challenge_exactly = _rivalry(storage, center_storage)
-
-    @device
-    def across_warps(board: Array, value: float) -> float:
-        """Lane w of every warp gets warp w's value; lanes beyond the block's warps get inf."""
-        cuda.syncthreads()
-        if cuda.laneid == 0:
-            board[cuda.threadIdx.x >> 5] = value
-        cuda.syncthreads()
-        return board[cuda.laneid] if cuda.laneid < cuda.blockDim.x >> 5 else math.inf
 
     @cuda.jit(launch_bounds=1024)
     def scan(

@@ -1,8 +1,8 @@
 """A counting sort of *moves* by cluster: the inverse of the mapping from rows to labels.
 
-Sums are exact, so an update needs only the rows whose label changed. Each makes two moves: into
-its new cluster, written `row + 1`, and out of its old one, written `-(row + 1)`. Three kernels
-rank each move within its bucket, give each bucket its place, and put the moves there.
+A row whose label changed makes two moves: into its new cluster, written `row + 1`, and out of its
+old one, written `-(row + 1)`. Three kernels rank each move within its bucket, give each bucket its
+place, and put the moves there.
 
 With few clusters each has several buckets (`replicas`), so that blocks don't queue at one
 counter. Buckets are padded with zeros to whole *bundles*, which therefore have one cluster each.
@@ -10,23 +10,25 @@ counter. Buckets are padded with zeros to whole *bundles*, which therefore have 
 
 from typing import NamedTuple
 
-from numba import int32, int64, uint32
+from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
+from flashkm_numba.gpu.kernels.changes import OLD, ROUND, ROW, list_changes
 from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, entry, is_running
-from flashkm_numba.gpu.kernels.warp import ALL_LANES, reserve, take_ticket, warp_sum
+from flashkm_numba.gpu.kernels.warp import reserve, take_ticket
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
 
 BUNDLE = 4
-_WARPS = THREADS // 32
+_ARRIVAL, _DEPARTURE = 2, 3  # the lines of `changes` that hold the ranks
 
 
 class Sort(NamedTuple):
     labels: Array
     previous: Array  # the labels that the sums stand for
-    ranks: Array  # int32 [n_rows, 2]
-    counts: Array  # int32, a bucket each, and then the number of bundles; zero at the start
+    changes: Array  # int32 [4, n_rows]; each span lists its own from its first row on
+    change_ends: Array  # int32: where each span's list ends
+    counts: Array  # int32, a bucket each, and then the number of bundles; made as zeros
     offsets: Array  # int32: each bucket's first bundle
     moves: Array  # int32 [BUNDLE * bundles]
     clusters: Array  # int32: each bundle's cluster
@@ -42,33 +44,29 @@ def _bucket(replicas: int, cluster: int) -> int:
 def rank_moves(spans: Array, batch: Batch, sort: Sort) -> None:
     """A block a span. A move's rank is the count of its bucket when it arrived."""
     problem, first, last = entry(spans, cuda.blockIdx.x)
-    if not is_running(batch, problem):
-        return
-    base, n_changed = batch.center_starts[problem], 0
-    changes = cuda.shared.array(_WARPS, int64)
-    for warp_first in range(first + (cuda.threadIdx.x & -32), last, THREADS):
-        row = uint32(min(warp_first + cuda.laneid, last - 1))
-        new, old = sort.labels[row], sort.previous[row]
-        changed = new != old and warp_first + cuda.laneid < last
-        if cuda.any_sync(ALL_LANES, changed):
-            arrival = take_ticket(
-                sort.counts, _bucket(sort.replicas, base + new) if changed else -1
-            )
-            leaves = changed and old >= 0
-            departure = take_ticket(
-                sort.counts, _bucket(sort.replicas, base + old) if leaves else -1
-            )
-            if changed:
-                sort.ranks[row, 0], sort.ranks[row, 1] = arrival, departure
-                n_changed += 1
-    n_changed = warp_sum(n_changed)
-    if cuda.laneid == 0:
-        changes[cuda.threadIdx.x >> 5] = n_changed
+    end = cuda.shared.array(1, int32)
+    if cuda.threadIdx.x == 0:
+        end[0] = first
+    if cuda.grid(1) == 0:
+        sort.counts[len(sort.offsets)] = 0
     cuda.syncthreads()
-    if cuda.threadIdx.x < 32:
-        n_changed = warp_sum(changes[cuda.laneid] if cuda.laneid < _WARPS else 0)
-        if cuda.laneid == 0 and n_changed:
-            cuda.atomic.add(batch.progress, (problem, N_CHANGED), n_changed)
+    for round_first in range(first, last if is_running(batch, problem) else first, ROUND):
+        list_changes(sort.labels, sort.previous, round_first, last, sort.changes, end)
+    cuda.syncthreads()
+    base = batch.center_starts[problem]
+    for warp_first in range(first + (cuda.threadIdx.x & -32), end[0], THREADS):
+        change, into, out_of = uint32(warp_first + cuda.laneid), -1, -1
+        if change < end[0]:
+            old = sort.changes[OLD, change]
+            into = _bucket(sort.replicas, base + sort.labels[uint32(sort.changes[ROW, change])])
+            out_of = _bucket(sort.replicas, base + old) if old >= 0 else -1
+        ranks = take_ticket(sort.counts, into), take_ticket(sort.counts, out_of)
+        if change < end[0]:
+            sort.changes[_ARRIVAL, change], sort.changes[_DEPARTURE, change] = ranks
+    if cuda.threadIdx.x == 0:
+        sort.change_ends[cuda.blockIdx.x] = end[0]
+        if end[0] > first:
+            cuda.atomic.add(batch.progress, (problem, N_CHANGED), end[0] - first)
 
 
 @cuda.jit
@@ -79,7 +77,7 @@ def place_buckets(sort: Sort) -> None:
     n_bundles = (count + BUNDLE - 1) // BUNDLE
     offset = reserve(sort.counts, n_buckets, n_bundles)
     if count:
-        sort.offsets[bucket] = offset
+        sort.offsets[bucket], sort.counts[bucket] = offset, 0
         for rank in range(count, n_bundles * BUNDLE):
             sort.moves[offset * BUNDLE + rank] = 0
 
@@ -95,18 +93,14 @@ def _place(sort: Sort, cluster: int, rank: int, move: int) -> None:
 @cuda.jit
 def place_moves(spans: Array, batch: Batch, sort: Sort) -> None:
     """A block a span, as in `rank_moves`. No atomics are needed."""
-    problem, first, last = entry(spans, cuda.blockIdx.x)
-    if not is_running(batch, problem):
-        return
+    problem, first, _ = entry(spans, cuda.blockIdx.x)
     base = batch.center_starts[problem]
-    for index in range(first + cuda.threadIdx.x, last, THREADS):
-        row = uint32(index)
-        new, old = sort.labels[row], sort.previous[row]
-        if new != old:
-            _place(sort, base + new, sort.ranks[row, 0], index + 1)
-            if old >= 0:
-                _place(sort, base + old, sort.ranks[row, 1], -(index + 1))
-            sort.previous[row] = new
+    for index in range(first + cuda.threadIdx.x, sort.change_ends[cuda.blockIdx.x], THREADS):
+        change = uint32(index)
+        row, old = sort.changes[ROW, change], sort.changes[OLD, change]
+        _place(sort, base + sort.labels[uint32(row)], sort.changes[_ARRIVAL, change], row + 1)
+        if old >= 0:
+            _place(sort, base + old, sort.changes[_DEPARTURE, change], -(row + 1))
 
 
 @cuda.jit

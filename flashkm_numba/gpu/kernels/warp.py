@@ -4,6 +4,7 @@ A *team* is an aligned group of `size` lanes, a power of two, and `mask` names i
 them must make the call.
 """
 
+import math
 from typing import Any
 
 from numba import int32, uint32
@@ -79,6 +80,16 @@ def warp_max(value: Any) -> Any:
     for level in range(5):
         value = max(value, cuda.shfl_xor_sync(ALL_LANES, value, 16 >> level))
     return value
+
+
+@device
+def across_warps(board: Array, value: float) -> float:
+    """Lane w of every warp gets warp w's value, through 32 shared floats; spare lanes get inf."""
+    cuda.syncthreads()
+    if cuda.laneid == 0:
+        board[cuda.threadIdx.x >> 5] = value
+    cuda.syncthreads()
+    return board[cuda.laneid] if cuda.laneid < cuda.blockDim.x >> 5 else math.inf
 
 
 @device

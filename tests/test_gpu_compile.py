@@ -1,0 +1,108 @@
+"""Every kernel compiles to machine code for three generations of cards, with no GPU at hand."""
+
+import ast
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flashkm_numba import lloyd, rules
+from flashkm_numba.gpu import compiled, kernels
+from flashkm_numba.gpu.backend import GpuBackend
+from flashkm_numba.gpu.compat import HAS_COMPILER, compile_cubin, compile_ptx
+from flashkm_numba.gpu.plan import Device
+from flashkm_numba.interface import Grid
+
+pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="needs numba-cuda's compiler")
+runtime = pytest.importorskip("lessons.lab.runtime")
+
+SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10}
+
+
+class Recorder(runtime.EmulatedRuntime):
+    """Notes what the host code would launch, and launches nothing."""
+
+    def __init__(self, cc):
+        super().__init__(Device(cc, 40, SHARED_BYTES[cc]))
+        self.launches = {}
+
+    def bind(self, kernel, blocks, threads, *args, shared=0):
+        assert shared <= self.device.shared_bytes
+        self.launches.setdefault(kernel, args)
+        return lambda: None
+
+
+def launches(cc, n_features, dtype):
+    """Go through all that a back end does, by the screen and then directly."""
+    recorder = Recorder(cc)
+    backend, starts = GpuBackend(recorder), np.array([0, 5000])
+    block = backend.block(np.zeros((5000, n_features), dtype), None, starts)
+    block.survey()
+    grid = Grid(np.zeros((1, 2), np.int64), 2)
+    for n_clusters in (600, 2):
+        centers, center_starts = np.zeros((n_clusters, n_features), "f4"), np.array([0, n_clusters])
+        model = lloyd.new_model(backend, centers, center_starts, rules.COSINE, grid)
+        block.sweep(model)
+        if n_clusters > 2:
+            block._assignment._start_skipping()
+    backend.move(model)
+    backend.transform(block.points, centers, rules.COSINE)
+    block.sizes(model)
+    block.strays(model, {0: 1})
+    block.plus_plus(None, starts, np.zeros((2, 2)), center_starts)
+    return recorder.launches
+
+
+def kernel_names():
+    return {
+        node.name
+        for path in Path(kernels.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        and any(ast.unparse(decorator).startswith("cuda.jit") for decorator in node.decorator_list)
+    }
+
+
+def signature(args):
+    return [*map(compiled.numba_type, args)]
+
+
+@pytest.mark.parametrize(
+    ("cc", "dtype"), [((7, 5), "float32"), ((8, 0), "float64"), ((9, 0), "float16")]
+)
+def test_every_kernel_compiles(cc, dtype):
+    found = launches(cc, 100, dtype)
+    other_cards = "flash_assign_mma" if cc == (9, 0) else "flash_assign_hopper"
+    assert {kernel.py_func.__name__ for kernel in found} == kernel_names() - {other_cards}
+    for kernel, args in found.items():
+        assert compile_cubin(kernel, signature(args), cc).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("cc", "instruction"), [((7, 5), "mma.sync.aligned.m16n8k8"), ((9, 0), "wgmma.mma_async")]
+)
+def test_long_rows_stay_on_tensor_cores_and_in_registers(cc, instruction):
+    kernel, args = next(
+        (kernel, args)
+        for kernel, args in launches(cc, 300, "float32").items()
+        if kernel.py_func.__name__.startswith("flash_assign")
+    )
+    code = compile_ptx(kernel, signature(args), cc)
+    assert instruction in code
+    assert not re.search(r"\.f64|\.local", code)
+
+
+def test_machine_code_is_kept_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiled, "_folder", lambda: tmp_path)
+    kernel, args = next(
+        item for item in launches((9, 0), 8, "float32").items() if "buckets" in repr(item[0])
+    )
+    first = compiled.machine_code(kernel, args, (9, 0))
+    assert kernel.py_func.__name__ in first[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled, "compile_cubin", None)
+        assert compiled.machine_code(kernel, args, (9, 0)) == first
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-100])
+    assert len(compiled.machine_code(kernel, args, (9, 0))[1]) == len(first[1])

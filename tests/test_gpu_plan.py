@@ -1,0 +1,51 @@
+"""The planner's choices fit the card, and the schedule covers every row once."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flashkm_numba.gpu import plan, schedule
+
+CARDS = st.sampled_from(
+    [
+        plan.Device((7, 0), 80, 96 << 10),
+        plan.Device((7, 5), 40, 64 << 10),
+        plan.Device((8, 6), 82, 99 << 10),
+        plan.Device((9, 0), 132, 227 << 10),
+        plan.Device((12, 0), 170, 99 << 10),
+    ]
+)
+ROWS, FEATURES, CLUSTERS = st.integers(17, 10**9), st.integers(1, 5000), st.integers(2, 10**6)
+
+
+@given(ROWS, FEATURES, CLUSTERS, CARDS)
+def test_a_screen_fits_the_card(n_rows, n_features, n_clusters, card):
+    choice = plan.choose_assign(n_rows, n_features, n_clusters, card)
+    assert choice.threads <= 1024
+    assert choice.resident == (n_features <= choice.depth)
+    if isinstance(choice, plan.Screen):
+        assert card.capability >= (7, 5)
+        assert (choice.kind == "wgmma") == (card.capability == (9, 0))
+        assert choice.shared_bytes <= card.shared_bytes
+        assert choice.n_stages >= (3 if choice.kind == "wgmma" else 1)
+
+
+@given(FEATURES, CARDS, st.lists(st.tuples(ROWS, CLUSTERS), min_size=2))
+def test_no_kernel_has_constants_that_depend_on_n_or_k(n_features, card, sizes):
+    choices = {plan.choose_assign(n, n_features, k, card) for n, k in sizes}
+    assert len(choices) == len({type(choice) for choice in choices})
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 900), st.integers(1, 50)), min_size=1), st.integers(1, 200)
+)
+def test_pieces_cover_each_row_once_with_the_costliest_first(problems, size):
+    row_starts, center_starts = np.cumsum([(0, 0), *problems], axis=0).T
+    pieces = schedule.pieces(row_starts, size, center_starts)
+    owners = np.full(row_starts[-1], -1)
+    for problem, first, last in pieces:
+        assert 0 < last - first <= size
+        assert (owners[first:last] == -1).all()
+        owners[first:last] = problem
+    assert (owners == schedule.owners(row_starts)).all()
+    assert (np.diff(np.diff(center_starts)[pieces[:, 0]]) <= 0).all()

@@ -1,0 +1,245 @@
+"""Each way of screening against the oracle, on inputs made to break its bounds."""
+
+import inspect
+import linecache
+import types
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from flashkm_numba import devices, lloyd, rules
+from flashkm_numba.gpu import plan, screening
+from flashkm_numba.gpu.kernels import certify, direct, reach, screen_mma
+from flashkm_numba.gpu.runtime import run_all
+from flashkm_numba.grid import center_dtype, choose_grid
+from reference import datasets, oracle
+
+emulator = pytest.importorskip("lessons.lab.emulator")
+emulated_backend = pytest.importorskip("lessons.lab.runtime").emulated_backend
+
+# A real card also runs the kernels of the cards before it.
+GENERATIONS = {"direct": (7, 0), "mma_k8": (7, 5), "mma_k16": (8, 0), "own": (99, 0)}
+REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in GENERATIONS]
+EMULATED = ["emulated direct", "emulated mma_k8", "emulated mma_k16"]
+
+
+@contextmanager
+def opened(name):
+    if name.startswith("emulated"):
+        yield emulated_backend(GENERATIONS[name.split()[1]])
+        return
+    with devices.open_gpu(None) as backend, pytest.MonkeyPatch.context() as patch:
+        card = backend.runtime.device
+        backend.runtime.device = card._replace(capability=min(card.capability, GENERATIONS[name]))
+        patch.setattr(plan, "direct_is_quicker", lambda *shape: False)
+        yield backend
+
+
+def prepare(backend, points, centers, metric=rules.EUCLIDEAN, max_iter=1):
+    block = backend.block(backend.upload(points), None, np.array([0, len(points)]))
+    centers = backend.upload(centers, center_dtype(points.dtype))
+    starts, grid = np.array([0, len(centers)]), choose_grid(block, metric)
+    return block, lloyd.new_model(backend, centers, starts, metric, grid, max_iter)
+
+
+def check_labels(backend, points, centers, discount=None):
+    block, model = prepare(backend, points, centers)
+    block.label(model)
+    if discount is not None:
+        block._assignment.panels.discounts[...] = discount
+        block.label(model)
+    assert_array_equal(backend.download(block.labels), oracle.nearest(points, centers))
+    return block._assignment
+
+
+def close_calls(rng, n_points, n_features, n_clusters, offset=0.0, spread=1.0):
+    """Rows from a hair to a float16 ulp off the plane between a center and its neighbor."""
+    centers = (offset + rng.normal(size=(n_clusters, n_features))).astype(np.float32)
+    gaps = oracle.squared_distances(centers, centers) + np.diag(np.full(n_clusters, np.inf))
+    own = rng.integers(n_clusters, size=n_points)
+    axis = centers[gaps.argmin(axis=1)[own]] - centers[own].astype(np.float64)
+    aside = spread * rng.normal(size=axis.shape)
+    aside -= axis * ((aside * axis).sum(axis=1) / (axis * axis).sum(axis=1))[:, None]
+    lean = rng.choice([-1, 1], n_points) * 10 ** rng.uniform(-8, -2.5, n_points)
+    return (centers[own] + axis * (0.5 + lean[:, None]) + aside).astype(np.float32), centers
+
+
+@pytest.mark.parametrize("name", EMULATED + REAL)
+def test_close_calls(name):
+    emulated = name in EMULATED
+
+    @settings(max_examples=4 if emulated else 30)
+    @given(
+        st.integers(0, 2**32),
+        st.sampled_from([5, 20] if emulated else [5, 100, 300]),
+        st.sampled_from([0.0, 30.0]),
+        st.sampled_from([0.0, 0.1, 10.0]),
+        st.sampled_from([None, None, 1e-4, 0.05]),
+    )
+    def check(seed, n_features, offset, spread, discount):
+        shape = (48, n_features, 9) if emulated else (3001, n_features, 301)
+        points, centers = close_calls(np.random.default_rng(seed), *shape, offset, spread)
+        with opened(name) as backend:
+            check_labels(backend, points, centers, None if "direct" in name else discount)
+
+    check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_features", [16, 17, 48, 64, 144, 160, 176, 256, 257, 1030])
+def test_every_size_of_tile(n_features):
+    points, centers = close_calls(np.random.default_rng(0), 30_011, n_features, 531, spread=0.3)
+    with opened("own") as backend:
+        check_labels(backend, points[:: 1 + n_features // 64], centers)
+
+
+def test_rows_longer_than_the_registers():
+    points, centers = close_calls(np.random.default_rng(0), 20, 131, 5)
+    with opened("emulated mma_k16") as backend:
+        assert not check_labels(backend, points, centers).screen.resident
+
+
+@pytest.mark.parametrize("name", ["emulated mma_k16", REAL[-1]])
+def test_more_candidates_than_there_is_room_for(name):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(20, 6)).astype(np.float32)
+    centers = np.repeat(points[:1], 300 if name == "own" else 70, axis=0)
+    centers += 1e-6 * rng.normal(size=centers.shape).astype(np.float32)
+    with opened(name) as backend:
+        assert check_labels(backend, points, centers).hard.counts[1] == len(points)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["own", "mma_k16", "mma_k8"])
+@pytest.mark.parametrize("n_features", [128, 1024])
+def test_the_tensor_cores_drift_no_more_than_assumed(name, n_features):
+    """Truncation is worst when every product is just too small to count beside the sum."""
+    rng = np.random.default_rng(0)
+    sizes = 2 ** rng.uniform(-16, -6, (2048, 1))
+    points = (sizes * rng.uniform(0.9, 1, (2048, n_features))).astype(np.float16)
+    points[:, 0] = rng.uniform(1, 2, 2048)
+    points = np.concatenate([points, -points]).reshape(2, -1, n_features).swapaxes(0, 1)
+    points = points.reshape(-1, n_features).astype(np.float32)
+    centers = np.full((2, n_features), -(2.0**-11), np.float32)
+    centers[:, 0] = 0.5, -0.5
+    with opened(name) as backend:
+        block, model = prepare(backend, points, centers)
+        block.rows.frame = lambda metric, shifted, frame=block.rows.frame: frame(metric, False)
+        block.label(model)
+        assignment = block._assignment
+        words = backend.download(assignment.operands.words).view(np.float16)
+        seen = backend.download(assignment.operands.results)[:, 0].copy().view(np.float32)
+        half_norms = backend.download(assignment.operands.row_info)[:, 0].astype(np.float64)
+    rows = words.reshape(points.shape).astype(np.float64)
+    scaled = centers * (rows[0, 0] / points[0, 0])
+    start = half_norms[:, None] + (scaled.astype(np.float64) ** 2).sum(axis=1) / 2
+    exact = (start - rows @ scaled.T).min(axis=1)
+    worst = (abs(seen - exact) / start[:, 0]).max()
+    print(f"{name}, {n_features} features: {worst / assignment.drift:.2f} of the allowance")
+    assert assignment.drift / 100 < worst < assignment.drift
+
+
+def skipping_fit(backend, points, centers, metric="euclidean"):
+    """Check the labels at every iteration; the share of panels that the last one visited."""
+    block, model = prepare(backend, points, centers, rules.METRICS[metric], max_iter=100)
+    block.sweep(model)
+    assert block._assignment.tend(screening._LOOKS[0])
+    rng, now = np.random.default_rng(0), centers
+    for push in (0, 0.02, 0.3, 0.4):
+        now = now + np.float32(push) * rng.normal(size=now.shape).astype(np.float32)
+        now = now.max(axis=0) - now if push == 0.4 else now  # all cross to the other side
+        if metric != "euclidean":
+            now = (now / oracle.lengths(now)[:, None]).astype(np.float32)
+        model.centers[...] = backend.upload(now)
+        run_all(block._assignment.launches)
+        assert_array_equal(backend.download(block.labels), oracle.nearest(points, now, metric))
+        if push == 0.02:
+            visits = backend.download(block._assignment.operands.visits)
+    return visits[:, 0].mean() / (visits.shape[1] - 1)
+
+
+def along_a_line(n_points, n_clusters):
+    rng = np.random.default_rng(0)
+    line = np.linspace(0, n_clusters, n_points)[:, None] * np.array([1, 0, 0, 0, 0])
+    points = rng.permutation(line + 0.05 * rng.normal(size=line.shape)).astype(np.float32)
+    return points, points[:n_clusters].copy()
+
+
+def test_skipping_on_the_emulator():
+    with opened("emulated mma_k16") as backend:
+        assert skipping_fit(backend, *along_a_line(112, 100)) < 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "metric"), [("own", "euclidean"), ("own", "cosine"), ("mma_k16", "euclidean")]
+)
+def test_skipping(name, metric, monkeypatch):
+    monkeypatch.setattr(plan, "may_skip", lambda *_: True)
+    points = datasets.blobs(20_000, 100, 100).astype(np.float32)
+    centers = points[:1000]
+    if metric != "euclidean":
+        centers = (centers / oracle.lengths(centers)[:, None]).astype(np.float32)
+    with opened(name) as backend:
+        assert skipping_fit(backend, points, centers, metric) < 0.95
+
+
+@pytest.mark.gpu
+def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
+    points, fits = datasets.photo_patches(100_000), []
+    for may_skip in (True, False):
+        monkeypatch.setattr(plan, "may_skip", lambda *_, answer=may_skip: answer)
+        with opened("own") as backend:
+            block, model = prepare(backend, points, points[::50], max_iter=12)
+            fit = lloyd.run(block, model)
+            assert bool(len(block._assignment.operands.order)) == may_skip
+            fits.append(
+                (backend.download(fit.labels), backend.download(model.centers), fit.history)
+            )
+    np.testing.assert_equal(*fits)
+
+
+def mutated(module, old, new):
+    """A copy of a module of kernels with one edit."""
+    source, name = inspect.getsource(module), f"<{module.__name__} with {new}>"
+    assert source.count(old) == 1
+    source = source.replace(old, new)
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    copy = types.ModuleType(module.__name__)
+    exec(compile(source, name, "exec"), vars(copy))
+    return copy
+
+
+def test_a_dropped_barrier_is_caught(monkeypatch):
+    old = "stage * stage_words + word))\n        cuda.syncthreads()"
+    broken = mutated(screen_mma, old, "stage * stage_words + word))")
+    monkeypatch.setattr(screening, "mma_kernel", broken.mma_kernel)
+    with opened("emulated mma_k16") as backend, pytest.raises(emulator.KernelFault):
+        check_labels(backend, *close_calls(np.random.default_rng(0), 20, 8, 5))
+
+
+def test_a_shrunken_margin_is_caught(monkeypatch):
+    broken = mutated(
+        certify, "return float32(SAFETY) * (rounding", "return float32(0.1) * (rounding"
+    )
+    monkeypatch.setattr(screening, "certify", broken.certify)
+    with opened("emulated mma_k16") as backend, pytest.raises(AssertionError, match="Mismatched"):
+        check_labels(backend, *close_calls(np.random.default_rng(0), 96, 5, 9))
+
+
+def test_a_shrunken_direct_limit_is_caught(monkeypatch):
+    broken = mutated(direct, "if not bits_float32(runner_up) > limit", "if runner_up == best")
+    monkeypatch.setattr("flashkm_numba.gpu.assign.direct_kernel", broken.direct_kernel)
+    with opened("emulated direct") as backend, pytest.raises(AssertionError, match="Mismatched"):
+        check_labels(backend, *close_calls(np.random.default_rng(0), 300, 20, 4, spread=10.0))
+
+
+def test_a_shrunken_reach_is_caught(monkeypatch):
+    broken = mutated(reach, "radii[row] + moves[label]", "radii[row]")
+    monkeypatch.setattr(screening, "list_visits", broken.list_visits)
+    with opened("emulated mma_k16") as backend, pytest.raises(AssertionError, match="Mismatched"):
+        skipping_fit(backend, *along_a_line(112, 100))
