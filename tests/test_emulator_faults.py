@@ -177,6 +177,11 @@ def test_deadlocks(kernel):
         launch(kernel, 1, 32, count=True)
 
 
+def test_an_endless_loop_is_reported_by_a_launch_that_does_not_count():
+    with pytest.raises(emulator.EndlessLoop, match=r"py:\d+: while cuda.laneid == 0"):
+        launch(endless, 1, 32)
+
+
 def test_vector_accesses_must_be_aligned_and_inside():
     @cuda.jit
     def kernel(values, at):

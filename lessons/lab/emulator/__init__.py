@@ -16,6 +16,7 @@ widen a float32 as it does under Numba. Check types on the PTX, not here.
 from lessons.lab.emulator.faults import (
     BadLaunch,
     Deadlock,
+    EndlessLoop,
     KernelCrash,
     KernelFault,
     Misaligned,
@@ -32,6 +33,7 @@ __all__ = [
     "BadLaunch",
     "Counts",
     "Deadlock",
+    "EndlessLoop",
     "KernelCrash",
     "KernelFault",
     "Misaligned",

@@ -90,6 +90,10 @@ class Deadlock(KernelFault):
     """Threads wait for others that never arrive."""
 
 
+class EndlessLoop(Deadlock):
+    """A while loop has run for so long that it is taken to have no end."""
+
+
 class BadLaunch(KernelFault):
     """A GPU would refuse this grid, block, shared memory or argument."""
 

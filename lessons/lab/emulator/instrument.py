@@ -2,7 +2,8 @@
 
 Threads run one at a time here, but a warp executes an instruction for all its lanes at once.
 Lanes share an instruction if they reach it through the same calls in the same iterations, so each
-thread keeps a hash of those: its *context*.
+thread keeps a hash of those: its *context*. A launch that does not count only has its while loops
+bounded, so that an endless one is reported.
 """
 
 import ast
@@ -14,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from lessons.lab.emulator.arrays import fault
-from lessons.lab.emulator.faults import Deadlock, Line, site_of
+from lessons.lab.emulator.faults import EndlessLoop, Line, site_of
 from lessons.lab.emulator.threads import now
 
 MAX_ITERATIONS = 100_000
@@ -46,8 +47,9 @@ def _iterate(site: int, items: Iterable[Any], tested: bool = True) -> Iterator[A
 
 
 def _repeat(site: int) -> Iterator[Any]:
-    yield from _iterate(site, range(MAX_ITERATIONS), tested=False)
-    raise fault(Deadlock, f"A while loop has not ended after {MAX_ITERATIONS:,} iterations.")
+    trips = range(MAX_ITERATIONS)
+    yield from _iterate(site, trips, tested=False) if now.tally else trips
+    raise fault(EndlessLoop, f"A while loop has not ended after {MAX_ITERATIONS:,} iterations.")
 
 
 HOOKS = {"_branch_": _branch, "_iterate_": _iterate, "_repeat_": _repeat}
@@ -67,7 +69,7 @@ def called(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Tracer(ast.NodeTransformer):
+class _LoopBounder(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self.filename = filename
 
@@ -76,9 +78,25 @@ class _Tracer(ast.NodeTransformer):
         site = ast.Constant(len(_lines) - 1)
         return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), [site, *operands], []), at)
 
+    def _tested(self, test: ast.expr) -> ast.expr:
+        return test
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.generic_visit(node)
+        step = ast.If(self._tested(node.test), node.body, [*node.orelse, ast.Break()])
+        loop = ast.For(
+            ast.Name("_trip_", ast.Store()), self._hook("_repeat_", node.test), [step], []
+        )
+        return ast.copy_location(loop, node)
+
+
+class _Tracer(_LoopBounder):
+    def _tested(self, test: ast.expr) -> ast.expr:
+        return self._hook("_branch_", test, test)
+
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._hook("_branch_", node.test, node.test)
+        node.test = self._tested(node.test)
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
@@ -86,33 +104,27 @@ class _Tracer(ast.NodeTransformer):
         node.iter = self._hook("_iterate_", node.iter, node.iter)
         return node
 
-    def visit_While(self, node: ast.While) -> ast.AST:
-        self.generic_visit(node)
-        test = self._hook("_branch_", node.test, node.test)
-        step = ast.If(test, node.body, [*node.orelse, ast.Break()])
-        loop = ast.For(
-            ast.Name("_trip_", ast.Store()), self._hook("_repeat_", node.test), [step], []
-        )
-        return ast.copy_location(loop, node)
 
-
-def traced(code: CodeType) -> CodeType:
+def traced(code: CodeType, count: bool) -> CodeType:
     """`code` recompiled with the hooks. Without its source, it stays as it is."""
     # Code objects compare equal across files, so the filename is part of the key.
-    return _traced(code, code.co_filename)
+    return _traced(code, code.co_filename, count)
 
 
 @lru_cache(maxsize=1024)
-def _traced(code: CodeType, filename: str) -> CodeType:
+def _traced(code: CodeType, filename: str, count: bool) -> CodeType:
     try:
         lines, first = inspect.getsourcelines(code)
     except OSError:
+        return code
+    if not count and not any(line.lstrip().startswith("while") for line in lines):
         return code
     # An enclosing function keeps the closure's variables free, and takes any indentation.
     header = f"def _factory_({', '.join(code.co_freevars)}):\n"
     tree = ast.parse(header + "".join(" " + line for line in lines))
     ast.increment_lineno(tree, first - 2)
-    tree = ast.fix_missing_locations(_Tracer(filename).visit(tree))
+    rewriter = _Tracer(filename) if count else _LoopBounder(filename)
+    tree = ast.fix_missing_locations(rewriter.visit(tree))
     result = compile(tree, filename, "exec")
     for name in ("_factory_", code.co_name):
         result = next(c for c in result.co_consts if isinstance(c, CodeType) and c.co_name == name)

@@ -82,11 +82,8 @@ class Rebinder:
     def function(self, original: FunctionType) -> Callable[..., Any]:
         if original in self.functions:
             return self.functions[original]
-        code = original.__code__
-        scope: dict[str, Any] = {"__builtins__": builtins, KERNEL_MARK: True}
-        if self.count:
-            code = instrument.traced(code)
-            scope.update(instrument.HOOKS)
+        code = instrument.traced(original.__code__, self.count)
+        scope: dict[str, Any] = {"__builtins__": builtins, KERNEL_MARK: True, **instrument.HOOKS}
         cells = {name: CellType() for name in code.co_freevars}
         copy = FunctionType(code, scope, original.__name__, None, tuple(cells.values()))
         # Registered before its names are translated, in case one of them leads back to it.
