@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,7 +61,7 @@ def _diff(options: argparse.Namespace) -> bool:
 
 
 def _bench(options: argparse.Namespace) -> bool:
-    from lessons.lab import pictures  # Matplotlib is slow to import, and only this command draws
+    from lessons.lab import pictures  # Matplotlib is slow to import, and few commands draw
 
     jobs = bench.plan(
         options.number, options.shape, (lambda _: None) if options.record else sources.work
@@ -70,9 +69,10 @@ def _bench(options: argparse.Namespace) -> bool:
     if not jobs:
         print(f"Lesson {options.number} has nothing to time.")
         return True
-    folder = options.output or (results.RECORD.parent if options.record else sources.workspace())
+    folder = options.output or sources.workspace()
+    shown: results.Results | None
     if has_gpu():
-        shown = _bench_on_gpu(jobs, options, folder)
+        shown = _bench_on_gpu(jobs, options)
     elif options.record or options.shape:
         raise CourseError("--record and --shape need a GPU, and none is usable here.")
     else:
@@ -85,9 +85,18 @@ def _bench(options: argparse.Namespace) -> bool:
     return not shown or shown.recorded or not any(timing.error for timing in shown.timings)
 
 
-def _bench_on_gpu(
-    jobs: Sequence[bench.Job], options: argparse.Namespace, folder: Path
-) -> results.Results | None:
+def _bench_command(options: argparse.Namespace) -> str:
+    """The command that repeats this run anywhere. `--output` would name one machine's folder."""
+    words = ["python -m lessons bench"]
+    if options.number is not None:
+        words.append(str(options.number))
+    if options.shape:
+        words.append("--shape {},{},{}".format(*options.shape))
+    return " ".join(words + ["--record"] * options.record)
+
+
+def _bench_on_gpu(jobs: Sequence[bench.Job], options: argparse.Namespace) -> results.Results:
+    folder = options.output or results.RECORD.parent
     # A run of the whole course starts a new record, which drops stages that no longer exist.
     earlier = results.recorded() if options.record and options.number is not None else None
 
@@ -101,9 +110,21 @@ def _bench_on_gpu(
         if options.record:  # after every job, so that an interrupted run keeps what it has
             merged(so_far).save(folder / results.RECORD.name)
 
-    timed = bench.time_jobs(jobs, options.command_line, on_progress)
+    timed = bench.time_jobs(jobs, _bench_command(options), on_progress)
     print(timed)
     return merged(timed)
+
+
+def _ladder(_: argparse.Namespace) -> bool:
+    from lessons.lab import pictures
+
+    record = results.recorded()
+    if record is None or not all(key in record.ladders() for key in pictures.HEADLINES):
+        raise CourseError("The record lacks a ladder. On a GPU: python -m lessons bench --record")
+    path = results.RECORD.with_name("ladder.png")
+    pictures.headline(record).savefig(path, dpi=130)
+    print(f"Wrote {path}")
+    return True
 
 
 def _notebooks(options: argparse.Namespace) -> bool:
@@ -133,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
         ("check", _check, "?", "grade lesson N, or all that you have started"),
         ("diff", _diff, None, "show how solution N differs from the stage before"),
         ("bench", _bench, "?", "time lesson N, or all; without a GPU, count instead"),
+        ("ladder", _ladder, "", "draw the recorded assign and update ladders as one picture"),
         ("notebooks", _notebooks, "?", "regenerate the notebooks, over any edits in them"),
     ]:
         made[name] = commands.add_parser(name, help=purpose, description=purpose)
@@ -149,7 +171,6 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str]) -> int:
     """Run a command. The exit status is 1 if something graded failed, and 2 for a bad request."""
     options = _parser().parse_args(arguments)
-    options.command_line = "python -m lessons " + shlex.join(arguments)
     try:
         return 0 if options.action(options) else 1
     except CourseError as error:

@@ -10,13 +10,14 @@ from numba import float32, typeof
 
 import lessons.__main__ as cli
 from flashkm_numba.gpu.compat import HAS_COMPILER, compile_ptx, cuda
-from lessons import course
+from lessons import course, nsight
 from lessons.lab import bench, device, emulator, pictures, results, sources
 from lessons.lab.gpu import EmulatedGpu
 from lessons.lab.tasks import ASSIGN, UPDATE, Case, WrongAnswer
 from reference import oracle
 
 LESSON = course.lesson(2)
+RECORD = results.recorded()
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,7 @@ def test_failures_are_shrunk(command):
         ("    return labels", "    return distances.argmin(1)", "lesson02.py:"),
         ("    return labels", "    pass", "labels should be integers"),
         ("cuda.grid(1)", "cuda.gird(1)", "gird"),
+        ("labels[point] = label", "cuda.atomic.add(labels[point], 1)", "the index apart"),
     ],
 )
 def test_broken_code_is_a_failure_and_not_a_crash(command, old, new, message):
@@ -86,6 +88,7 @@ def test_python_that_numba_refuses_fails_without_a_gpu(command):
     submit(sources.answer(LESSON).replace("labels[point] = label", "labels[point] = eval('label')"))
     status, text = command("check 2")
     assert status == 1 and "FAIL  distance matrix compiles" in text
+    assert "Numba knows few of Python's functions" in text
 
 
 def test_bad_requests(command):
@@ -184,8 +187,8 @@ def fake_gpu(monkeypatch):
 
 @pytest.mark.usefixtures("fake_gpu")
 def test_a_record_is_written_and_later_shown_as_recorded(command, monkeypatch, tmp_path):
-    line = f"bench 2 --shape 9,2,3 --record --output {tmp_path}"
-    status, text = command(line)
+    line = "bench 2 --shape 9,2,3 --record"
+    status, text = command(f"{line} --output {tmp_path}")
     assert status == 0 and "Measured just now on Fake card" in text
     assert (tmp_path / "ladder.png").stat().st_size
     record = results.recorded()
@@ -205,6 +208,52 @@ def test_a_wrong_kernel_is_not_timed_and_the_solution_still_is(command):
     status, text = command("bench 2 --shape 9,2,3")
     assert status == 1
     assert "2.000" in text and "(yours) failed: WrongAnswer" in text
+
+
+def test_the_record_is_whole_and_shows_the_two_speed_ups():
+    recorded = {(timing.lesson, timing.name, timing.case) for timing in RECORD.timings}
+    jobs = bench.plan(None, None, lambda _: None)
+    assert recorded == {(job.lesson, job.name, job.case) for job in jobs}
+    assert not any(timing.error for timing in RECORD.timings)
+    assign, update = (RECORD.ladders()[key] for key in pictures.HEADLINES)
+    assert assign[0].ms / assign[-1].ms >= 21
+    assert update[0].case.data == "skewed" and update[0].ms / update[-1].ms >= 6.3
+
+
+def test_the_ladder_is_drawn_from_the_record(command):
+    assert command("ladder")[0] == 2
+    RECORD.save(results.RECORD)
+    assert command("ladder")[0] == 0
+    assert results.RECORD.with_name("ladder.png").stat().st_size
+    picture = pictures.headline(RECORD)
+    assert f"Recorded on {RECORD.card.name}" in picture.get_supxlabel()
+    for axes, key in zip(picture.axes, pictures.HEADLINES, strict=True):
+        times = [timing.ms for timing in RECORD.ladders()[key]]
+        assert [bar.get_width() for bar in axes.patches] == pytest.approx(times)
+
+
+def test_a_timeline_is_printed_as_a_row_for_each_engine():
+    numbers = {"in all (ms)": 5.0}
+    for step, start, end in ("fill 0", 0, 1), ("fill 1", 1, 2.5), ("kernel 0", 1, 5):
+        numbers |= {f"{step} starts (ms)": start, f"{step} ends (ms)": end}
+    text = str(results.Results(RECORD.card, [], [results.Timing(18, "overlap", numbers=numbers)]))
+    rows = [line.split() for line in text.splitlines()]
+    assert ["in", "all", "(ms)", "5"] in rows
+    assert rows[-2:] == [["fill", "0.0-1.0", "1.0-2.5"], ["kernel", "1.0-5.0"]]
+    assert "starts" not in text
+
+
+def test_the_profiler_s_counters_are_read_and_added_up_for_each_launch():
+    lines = ["==PROF== Connected to process 1", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for launch, value in enumerate(["1,024", "3.00"]):
+        for names in nsight.METRICS.values():
+            lines += [f'"{launch}","kernel(a, b)","{name}","{value}"' for name in names]
+    first, second = nsight.parse("\n".join(lines))
+    assert (first["global_loads"], first["bank_conflicts"]) == (1024, 2048)
+    assert (second["shared_loads"], second["shared_wavefronts"]) == (3, 6)
+    assert nsight.parse("==WARNING== No kernels were profiled.") == []
+    with pytest.raises(KeyError):
+        nsight.parse("\n".join(lines[:-1]))
 
 
 def test_the_worker_is_another_process_that_can_be_replaced(monkeypatch):

@@ -58,6 +58,14 @@ def test_a_lesson_notebook_is_current_and_runs(number, execute, capsys):
     assert "This is still the starter" in capsys.readouterr().out
 
 
+@every_lesson
+def test_the_folded_solution_is_whole_and_in_one_text_cell(number):
+    (text,) = notebooks.generate(number).values()
+    (cell,) = (c for c in nbformat.reads(text, 4).cells if "<summary>The solution" in c.source)
+    assert cell.cell_type == "markdown"
+    assert f"{sources.answer(course.lesson(number))}~~~\n\n</details>" in cell.source
+
+
 def test_the_index_and_the_applications_are_current_and_run(execute):
     for path, text in notebooks.generate().items():
         assert path.read_text(encoding="utf-8") == text, f"{path.name} {STALE}"

@@ -148,6 +148,23 @@ LESSON = Lesson(
             symptom="is a 2-way",
             hint="With an even step, the lanes reach only every other bank.",
         ),
+        Mistake(
+            "the row is shuffled, not the column",
+            {"point_tile[x, column(x, y)]": "point_tile[column(x, y), y]"},
+            symptom=r"Race on point_tile.*writes it at \S+ point_tile\[column",
+            hint="The row is still the feature. `column` gives the second index: "
+            "`point_tile[feature, column(feature, point)]`.",
+        ),
+        Mistake(
+            "both kernels swizzled",
+            {
+                "point_tile[x, column(x, y)]": "point_tile[x, swizzle(x, y)]",
+                "column(feature, x)]": "swizzle(feature, x)]",
+            },
+            symptom=r"bank conflict.*point_tile\[\w+, *swizzle\(",
+            hint="Call `column`, not `swizzle`. The padded kernel gets `in_order` for it, and a "
+            "swizzle on top of padding undoes the padding.",
+        ),
         Mistake("no swizzle", {"return point ^ feature": "return point"}, symptom="is a 32-way"),
         Mistake(
             "a rotation that does not wrap around",

@@ -114,6 +114,13 @@ LESSON = Lesson(
             "in fixed point every limb needs its digit.",
         ),
         Mistake(
+            "the label of the place, not of its point",
+            {f"labels[order[first]]\n        {_END}": f"labels[first]\n        {_END}"},
+            symptom="while loop has not ended",
+            hint="Each segment must move `first` on. And `first` is a place, not a point: its "
+            "cluster is `labels[order[first]]`.",
+        ),
+        Mistake(
             "a segment that overruns its run",
             {_END: "end = offsets[cluster + 1]\n        total = float32(0)"},
             symptom=r"sums\[\d+, \d+\] is .* should be",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lessons.l18_streams.lesson import LESSON, N_CHUNKS
+from lessons.l18_streams.lesson import LESSON
 from lessons.l18_streams.machine import ENGINES, Span, busy, duration
 from lessons.lab import bench
 from lessons.lab.device import has_gpu
@@ -43,13 +43,9 @@ def measured(results: Results | None = None) -> Picture | None:
     if results is None or not results.timings[0].numbers:
         print(results or "There is no GPU here, and no timeline has been recorded yet.")
         return None
-    numbers = dict(results.timings[0].numbers)
-    spans = [
-        Span(engine, *(numbers.pop(f"{engine} {i} {edge} (ms)") for edge in ("starts", "ends")))
-        for engine in ENGINES
-        for i in range(N_CHUNKS)
-    ]
-    rows = [[name, f"{value:,.1f}"] for name, value in numbers.items()]
+    timing = results.timings[0]
+    spans = [Span(engine, *step) for engine, steps in timing.timeline.items() for step in steps]
+    rows = [[name, f"{value:,.1f}"] for name, value in timing.totals.items()]
     print(f"{results.provenance}.\n\n{table(['8 chunks of 64 MB, D=32', ''], rows)}")
     return timelines(
         {f"Overlapped, at the larger K, on {results.card.name}": spans}, "milliseconds"

@@ -26,6 +26,16 @@ _GENERAL_HINTS: dict[type, str] = {
     emulator.Race: "Give each element one writer, use an atomic, or put a barrier between the two.",
     emulator.UninitializedRead: "Who should have written it, and what makes the reader wait?",
     emulator.Deadlock: "Every thread must reach the same barrier or shuffle, whatever its branch.",
+    emulator.EndlessLoop: "Does every trip move the loop's variable toward its end?",
+}
+
+# Slips that any lesson invites, by what the emulator or the compiler says about them.
+_COMMON_SLIPS = {
+    r"Array' object has no attribute": "A kernel's arrays have no NumPy methods. Write the loop.",
+    r"missing \d required positional.*cuda\.atomic": "An atomic takes the array and the index "
+    "apart: `cuda.atomic.add(sums, (row, column), value)`.",
+    r"Untyped global name": "Numba knows few of Python's functions, and not the one named above. "
+    "Use `range`, which can count down, with plain arithmetic.",
 }
 
 
@@ -112,7 +122,8 @@ def _show_input(stage: Stage, work: ModuleType, case: Case) -> str:
 
 def _failure(lesson: Lesson, subject: str, error: Exception, hint: str, more: str = "") -> Finding:
     detail = "\n".join(filter(None, [_describe(error), more]))
-    known = (m.hint for m in lesson.mistakes if m.hint and re.search(m.symptom, detail, re.DOTALL))
+    hints = [(m.symptom, m.hint) for m in lesson.mistakes if m.hint] + list(_COMMON_SLIPS.items())
+    known = (text for symptom, text in hints if re.search(symptom, detail, re.DOTALL))
     return Finding("FAIL", subject, detail, next(known, _GENERAL_HINTS.get(type(error), hint)))
 
 
@@ -131,7 +142,7 @@ def _answers(
     return Finding("pass", subject)
 
 
-def _compiles(stage: Stage, work: ModuleType) -> Finding:
+def _compiles(lesson: Lesson, stage: Stage, work: ModuleType) -> Finding:
     """The emulator runs any Python, so without a GPU the compiler must be asked separately."""
     subject, case = f"{stage.name} compiles for a GPU", (stage.cases or stage.task.cases)[0]
     try:
@@ -140,7 +151,7 @@ def _compiles(stage: Stage, work: ModuleType) -> Finding:
         return Finding("skip", subject, f"Not tested: {reason}.")
     except Exception as error:
         hint = "Kernels work on single numbers: no lists, and no NumPy on whole arrays."
-        return Finding("FAIL", subject, _describe(error), hint)
+        return _failure(lesson, subject, error, hint)
     return Finding("pass", subject)
 
 
@@ -165,7 +176,7 @@ def _findings(lesson: Lesson, source: str, filename: str, quick: bool) -> Iterat
             yield _answers(lesson, stage, work, RealGpu, shrink=False)
     elif not quick:
         for stage in lesson.stages:
-            yield _compiles(stage, work)
+            yield _compiles(lesson, stage, work)
 
 
 def grade(lesson: Lesson, source: str, filename: str, quick: bool = False) -> Verdict:

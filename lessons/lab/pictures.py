@@ -1,14 +1,22 @@
 """Pictures of what the emulator saw, and of the bench's results."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from lessons.lab import drawing
 from lessons.lab.drawing import BLUE, GRAY, GREEN, ORANGE, PALE, TROUBLE, Picture, box, label, tint
 from lessons.lab.emulator import Report, Request
 from lessons.lab.emulator.report import BANK_BYTES, N_BANKS, SECTOR_BYTES
-from lessons.lab.results import Results
+from lessons.lab.results import Results, Timing
+from lessons.lab.tasks import ASSIGN, UPDATE, Case
+
+HEADLINES = {
+    (ASSIGN.ladder, ASSIGN.bench_cases[0]): ("Assign", BLUE),
+    (UPDATE.ladder, UPDATE.bench_cases[-1]): ("Update, under contention", GREEN),
+}
 
 
 def _lanes(axes: Axes, request: Request, targets: dict[int, float], y: float) -> None:
@@ -62,7 +70,7 @@ def banks(request: Request) -> Picture:
         for word in range(first, first + max(1, request.width // BANK_BYTES)):
             words[word % N_BANKS].add(word)
     depth = max(map(len, words.values()))
-    verdict = f"a {depth}-way bank conflict" if depth > 1 else "no bank conflict"
+    verdict = f"{depth}-way bank conflict" if depth > 1 else "no bank conflict"
     step = min(1.0, 8 / depth)
     title = f"One {request.kind} of {request.array}: {verdict}"
     picture, axes = drawing.canvas(35.5, 6.6 + depth * step, title)
@@ -90,27 +98,51 @@ def pileups(report: Report, array: str) -> Picture:
     return picture
 
 
-def ladder(results: Results) -> Picture:
-    """Every stage's time as a bar, with its speed-up over the first stage of its ladder."""
-    groups = {
+def _bars(axes: Axes, timings: Sequence[Timing], title: str, color: str = BLUE) -> None:
+    """Each time as a bar, with its speed-up over the first."""
+    times = [timing.ms or 0.0 for timing in timings]
+    colors = [ORANGE if timing.yours else color for timing in timings]
+    bars = axes.barh([timing.label for timing in timings], times, 0.7, color=colors, log=True)
+    axes.bar_label(bars, [f"{ms:,.3g} ms   {times[0] / ms:,.1f}x" for ms in times], padding=4)
+    low, high = min(times) / 3, max(times)
+    axes.set(xlim=(low, high * (high / low) ** 0.45), xlabel="milliseconds (log scale)")
+    # Matplotlib labels the minor ticks of a short log axis, and those labels run into each other.
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(title, loc="left", weight="bold", size=11)
+
+
+def _timed(results: Results) -> dict[tuple[str, Case], list[Timing]]:
+    return {
         key: timed
         for key, timings in results.ladders().items()
-        if (timed := [(timing, timing.ms) for timing in timings if timing.ms])
+        if (timed := [timing for timing in timings if timing.ms])
     }
-    heights = [len(timed) + 3 for timed in groups.values()]
-    picture = Picture(figsize=(9, 0.3 * sum(heights) + 0.7), layout="constrained")
+
+
+def ladder(results: Results) -> Picture:
+    """Every ladder of these results, one below the other."""
+    groups = _timed(results)
+    heights = [len(timed) + 1 for timed in groups.values()]
+    picture = Picture(figsize=(9, 0.3 * sum(heights) + 0.6 * len(groups) + 0.7))
+    picture.set_layout_engine("constrained")
     picture.supxlabel(results.provenance, size=9, color=GRAY, wrap=True)
+    grid = picture.add_gridspec(len(groups), height_ratios=heights)
     for i, ((name, case), timed) in enumerate(groups.items()):
-        if i == 0:
-            grid = picture.add_gridspec(len(groups), height_ratios=[h - 2 for h in heights])
-        axes = picture.add_subplot(grid[i])
-        times = [ms for _, ms in timed]
-        colors = [ORANGE if timing.yours else BLUE for timing, _ in timed]
-        bars = axes.barh([timing.label for timing, _ in timed], times, color=colors, log=True)
-        axes.bar_label(bars, [f"{ms:,.3g} ms   {times[0] / ms:,.1f}x" for ms in times], padding=4)
-        low, high = min(times) / 3, max(times)
-        axes.set(xlim=(low, high * (high / low) ** 0.25), xlabel="milliseconds (log scale)")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(f"{name}, {case}", loc="left", weight="bold")
+        _bars(picture.add_subplot(grid[i]), timed, f"{name}, {case}")
+    return picture
+
+
+def headline(results: Results) -> Picture:
+    """The assign ladder and the contended update ladder, side by side."""
+    groups = _timed(results)
+    picture = Picture(figsize=(11, 3.6), layout="constrained")
+    caption = "Each bar is a lesson's stage, with its speed-up over the first"
+    picture.supxlabel(f"{caption}. {results.provenance}.", size=9, color=GRAY)
+    panels = picture.subplots(1, len(HEADLINES))
+    for axes, ((name, case), (title, color)) in zip(panels, HEADLINES.items(), strict=True):
+        _bars(axes, groups[name, case], f"{title}\n{case}", color)
     return picture

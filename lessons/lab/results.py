@@ -1,6 +1,7 @@
 """Timings: how they are stored, and how they are shown as a table."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from lessons.lab.device import Card
 from lessons.lab.tasks import Case
 
 RECORD = ROOT / "record.json"
+_EDGE = re.compile(r"(\w+) \d+ (starts|ends) \(ms\)")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,21 @@ class Timing:
     @property
     def label(self) -> str:
         return f"{self.lesson} {self.name}" + (" (yours)" if self.yours else "")
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """The experiment's numbers, less those of its timeline."""
+        return {name: value for name, value in self.numbers.items() if not _EDGE.fullmatch(name)}
+
+    @property
+    def timeline(self) -> dict[str, list[tuple[float, float]]]:
+        """Each engine's steps, from pairs of numbers such as `fill 0 starts (ms)` and `ends`."""
+        steps: dict[str, list[tuple[float, float]]] = {}
+        for name, start in self.numbers.items():
+            if (edge := _EDGE.fullmatch(name)) and edge[2] == "starts":
+                end = self.numbers[name.replace(" starts ", " ends ")]
+                steps.setdefault(edge[1], []).append((start, end))
+        return steps
 
     def floor_ms(self, card: Card) -> float:
         """The roofline: the longer of moving the task's bytes and doing its arithmetic."""
@@ -64,6 +81,10 @@ class Results:
                 groups.setdefault((timing.ladder, timing.case), []).append(timing)
         return groups
 
+    def first(self, name: str) -> Timing:
+        """The experiment of this name, or the stage on the first of its cases."""
+        return {timing.name: timing for timing in reversed(self.timings)}[name]
+
     def updated(self, newer: "Results") -> "Results":
         """These results with those that `newer` repeats replaced. Cards are never mixed."""
         again = {(t.lesson, t.name, t.case) for t in newer.timings}
@@ -87,8 +108,10 @@ class Results:
             if timing.error:
                 parts.append(f"{timing.label} failed: {timing.error}")
             elif timing.numbers:
-                rows = [[name, f"{value:,.4g}"] for name, value in timing.numbers.items()]
+                rows = [[name, f"{value:,.4g}"] for name, value in timing.totals.items()]
                 parts.append(table([timing.label, ""], rows))
+                if timing.timeline:
+                    parts.append(_timeline_table(timing.timeline))
         return "\n\n".join(parts)
 
 
@@ -126,6 +149,14 @@ def _rows(timings: Sequence[Timing], card: Card) -> Iterator[list[str]]:
         ]
         if timing.once_per_fit_ms:
             yield ["    and once a fit", f"{timing.once_per_fit_ms:,.3f}"]
+
+
+def _timeline_table(timeline: dict[str, list[tuple[float, float]]]) -> str:
+    rows = [
+        [engine, *(f"{start:.1f}-{end:.1f}" for start, end in steps)]
+        for engine, steps in timeline.items()
+    ]
+    return table(["step (ms)", *map(str, range(max(map(len, timeline.values()))))], rows)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
