@@ -232,6 +232,17 @@ def test_the_ladder_is_drawn_from_the_record(command):
         assert [bar.get_width() for bar in axes.patches] == pytest.approx(times)
 
 
+def test_a_stage_is_compared_only_with_the_one_just_before_it():
+    RECORD.save(results.RECORD)
+    lines = str(bench.recorded_for(bench.plan(9, None, lambda _: None))).splitlines()
+    tiles, padded = (RECORD.first(name) for name in ("shared tiles", "padded tile"))
+    vs_before = [
+        next(line for line in lines if line.startswith(timing.label)).split()[4]
+        for timing in (tiles, padded)
+    ]
+    assert vs_before == ["-", f"{tiles.ms / padded.ms:.2f}x"]
+
+
 def test_a_timeline_is_printed_as_a_row_for_each_engine():
     numbers = {"in all (ms)": 5.0}
     for step, start, end in ("fill 0", 0, 1), ("fill 1", 1, 2.5), ("kernel 0", 1, 5):

@@ -89,9 +89,8 @@ def take_back(gpu: RealGpu, _: ModuleType) -> dict[str, float]:
     for name, edits in VARIANTS.items():
         source = sources.wrong_answer(LESSON, Mistake(name, edits, symptom=""))
         variant = sources.load(source, "variant.py") if edits else LESSON.solution
-        times[f"{name} (ms)"] = gpu.time_launches(run(variant.assign, problem, gpu).launches[-1:])[
-            0
-        ]
+        launches = run(variant.assign, problem, gpu).launches
+        times[f"{name} (ms)"] = gpu.time_launches(launches[-1:])[0]
     return times
 
 

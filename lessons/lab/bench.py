@@ -30,9 +30,13 @@ class Job:
     ladder: str = ""
     case: Case | None = None
     source: str | None = None
+    after_gap: bool = False
 
     def blank(self) -> Timing:
-        return Timing(self.lesson, self.name, self.ladder, self.case, self.source is not None)
+        yours = self.source is not None
+        return Timing(
+            self.lesson, self.name, self.ladder, self.case, yours, after_gap=self.after_gap
+        )
 
     def module(self) -> ModuleType:
         if self.source is None:
@@ -70,9 +74,11 @@ def plan(
         if not own:
             continue
         cases = rungs[0][1].task.bench_cases
+        shown = sorted({0, max(own[0] - 1, 0), *own})
         for case in dict.fromkeys(Case(*shape, case.data) if shape else case for case in cases):
-            for i in sorted({0, max(own[0] - 1, 0), *own}):
-                job = Job(rungs[i][0], rungs[i][1].name, ladder, case)
+            for i in shown:
+                gap = i > 0 and i - 1 not in shown
+                job = Job(rungs[i][0], rungs[i][1].name, ladder, case, after_gap=gap)
                 jobs.append(job)
                 if source := work.get(job.lesson):
                     jobs.append(replace(job, source=source))
@@ -162,7 +168,7 @@ def time_jobs(
 
 
 _COUNTS = {
-    "global loads": "global_loads",
+    "loads": "global_loads",
     "load sectors": "global_load_sectors",
     "store sectors": "global_store_sectors",
     "shared loads": "shared_loads",
@@ -200,10 +206,14 @@ def count_jobs(jobs: Sequence[Job]) -> str:
 
 def recorded_for(jobs: Sequence[Job]) -> Results | None:
     """The part of the record that covers these jobs' solutions, if any does."""
-    record, wanted = recorded(), {(job.lesson, job.name) for job in jobs}
+    record, gaps = recorded(), {(job.lesson, job.name): job.after_gap for job in jobs}
     if record is None:
         return None
-    timings = [timing for timing in record.timings if (timing.lesson, timing.name) in wanted]
+    timings = [
+        replace(timing, after_gap=gaps[timing.lesson, timing.name])
+        for timing in record.timings
+        if (timing.lesson, timing.name) in gaps
+    ]
     return replace(record, timings=timings) if timings else None
 
 

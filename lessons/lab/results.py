@@ -32,6 +32,7 @@ class Timing:
     once_per_fit_ms: float = 0.0
     numbers: dict[str, float] = field(default_factory=dict)
     error: str = ""
+    after_gap: bool = False  # the stage before it is not among these results
 
     @property
     def label(self) -> str:
@@ -134,7 +135,7 @@ def _rows(timings: Sequence[Timing], card: Card) -> Iterator[list[str]]:
     naive, before, last = timings[0].ms, None, None
     for timing in timings:
         if not timing.yours:
-            before, last = last, timing.ms
+            before, last = None if timing.after_gap else last, timing.ms
         if timing.ms is None:
             yield [timing.label, "failed"]
             continue
