@@ -60,7 +60,6 @@ class Source(Protocol):
     n_features: int
     dtype: np.dtype[Any]  # of the rows as stored
     weighted: bool
-    burst: int  # how many iterations to queue before looking at the progress
     labels: Array
 
     def survey(self) -> NDArray[np.float64]:
@@ -115,6 +114,9 @@ class Source(Protocol):
         from there the first row of positive weight that does; failing either, the last run or the
         last row stands in. The candidate with the least new potential wins, the first on a tie.
         """
+
+    def burst(self, model: Model) -> int:
+        """How many iterations to queue before looking at the progress."""
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         """`step`, or a cheaper way to repeat it, such as a CUDA graph."""

@@ -50,9 +50,11 @@ class PluggedSource(DenseBlock):
         update: StageFunction | None,
     ) -> None:
         super().__init__(CpuBackend(), points, None, np.array([0, len(points)]))
-        self.burst = 1
         self._assign_stage, self._update_stage = assign, update
         self._gpu_points = best_gpu().to_device(points)
+
+    def burst(self, model: Model) -> int:
+        return 1
 
     def label(self, model: Model) -> None:
         if self._assign_stage is None:

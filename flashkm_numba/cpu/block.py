@@ -53,7 +53,6 @@ class Block(ABC):
         self.weights = frozen(weights if self.weighted else np.zeros(0), np.float64)
         self.pieces = cut(self.starts, piece_length(*points.shape))
         # Looking at the progress is a cost only beside very short iterations.
-        self.burst = 8 if points.shape[0] * self.n_features < 2**18 else 1
         self._labels: NDArray[np.int32] | None = None
         self._changes: Changes | None = None
         self._labeled_by: Model | None = None  # as far as this block can vouch
@@ -71,6 +70,9 @@ class Block(ABC):
 
     def forget(self) -> None:
         self._labels = self._labeled_by = None
+
+    def burst(self, model: Model) -> int:
+        return 8 if self.starts[-1] * self.n_features < 2**18 else 1
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step

@@ -50,7 +50,6 @@ class GpuBlock:
         self.backend, self.runtime, self.starts = backend, runtime, starts
         self.points, self.n_features, self.dtype = points, points.shape[1], points.dtype
         self.weighted = weights is not None
-        self.burst = 1 if runtime.device.small else 20
         self.rows = Rows(runtime, points, weights, starts)
         self.forget()
 
@@ -146,6 +145,10 @@ class GpuBlock:
         starts: Indices,
     ) -> Indices:
         return plus_plus(self.rows, sample, sample_starts, draws, starts)
+
+    def burst(self, model: Model) -> int:
+        shape = self.rows.count, self.n_features, schedule.longest(model.starts)
+        return plan.burst(*shape, self.runtime.device)
 
     def replayable(self, step: Launch) -> Launch:
         replay, n_steps = self.runtime.replayable(step), 0

@@ -201,3 +201,9 @@ def move_threads(n_centers: int, n_features: int, device: Device) -> int:
     """Threads for one center: a warp, or more where that would leave the card idle."""
     idle = 2048 * device.n_multiprocessors // n_centers
     return max(32, min(64 if device.small else 256, power_of_two(min(idle, n_features))))
+
+
+def burst(n_rows: int, n_features: int, n_clusters: int, device: Device) -> int:
+    """Iterations between two waits: enough to hide the wait, and few enough for Ctrl-C."""
+    work = n_rows * n_clusters * max(n_features, 64)
+    return 1 if device.small else max(1, min(20, (device.n_multiprocessors << 37) // work))

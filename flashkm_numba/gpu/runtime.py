@@ -60,7 +60,7 @@ class Runtime(Protocol):
         """How much more can be allocated."""
 
     def table(self, make: Callable[..., NDArray[Any]], *args: Any) -> Array:
-        """`make(*args)` on the device, for reading only. The arguments are hashable, or integer arrays."""
+        """`make(*args)` on the device, for reading only. Arrays in `args` hold integers."""
 
     def replayable(self, step: Launch) -> Launch:
         """A quicker way to repeat the launches that `step` makes."""

@@ -33,11 +33,12 @@ def merge_strays(one: Strays, other: Strays, count: int) -> Strays:
 class ChunkedSource(ABC):
     """An `interface.Source` whose every pass takes long enough to be worth watching."""
 
-    burst = 1
-
     def __init__(self, rows: Rows, backend: Backend) -> None:
         self.backend, self.starts = backend, rows.starts
         self.n_features, self.weighted = rows.points.shape[1], rows.weights is not None
+
+    def burst(self, model: Model) -> int:
+        return 1
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
