@@ -76,7 +76,7 @@ def upload(n_points: int = 2**22, n_features: int = 128) -> None:
                 print(f"{staging.MOST_THREADS} threads, {staging.PIECE_BYTES:,} B: {rate:.1f} GB/s")
 
 
-def gpu(n_points: int = 2**24, n_features: int = 128, limit: int = 750 * 10**6) -> None:
+def gpu(n_points: int = 2**24, n_features: int = 128, limit: int = 900 * 10**6) -> None:
     """A streamed iteration beside its copy time, its compute time, and `kmeans_largeN`."""
     import cupyx
 

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 Array = Any
 Indices = NDArray[np.int64]
 
+STREAMING_BUFFERS = 3  # chunks that are on their way to a GPU, or in use there
+
 
 class Grid(NamedTuple):
     """The fixed-point grid of the cluster sums; see `exact`."""

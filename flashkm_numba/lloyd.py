@@ -106,8 +106,8 @@ def run(
     source.forget()
     step = source.replayable(iterate)
     history: list[list[list[float]]] = [[] for _ in range(len(model.starts) - 1)]
-    burst = longest_burst = source.burst(model)
-    n_left = model.max_iter
+    longest_burst = source.burst(model)
+    burst, n_left = min(4, longest_burst), model.max_iter
     while n_left:
         for _ in range(min(burst, n_left, rules.JOURNAL_LENGTH - 1)):
             step()
@@ -116,7 +116,7 @@ def run(
         if starved.size:
             _relocate(source, model, starved)
             progress = backend.download(model.progress)
-        # Iterations queued behind a starved one are wasted, and starvation comes in runs.
+        # Iterations queued behind a starved one are wasted. It comes early, and in runs.
         burst = 1 if starved.size else min(4 * burst, longest_burst)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
         if keep_history:

@@ -177,7 +177,7 @@ def test_gpu_plans_add_up(limit):
     gpu, points = emulated_backend(), np.broadcast_to(np.float16(1), (2 * 10**9, 16))
     plan = budget.plan_chunks(validate.one_problem(points), gpu, 256, limit)
     n_bytes = (
-        gpu.block_bytes(plan.chunk_rows, 256, 16) + (2 + plan.n_resident) * plan.chunk_rows * 32
+        gpu.block_bytes(plan.chunk_rows, 256, 16) + (3 + plan.n_resident) * plan.chunk_rows * 32
     )
     assert n_bytes + (0 if plan.labels_travel else 4 * len(points)) <= limit
     assert plan.chunk_rows <= gpu.most_rows

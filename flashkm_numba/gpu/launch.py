@@ -29,6 +29,9 @@ _pack_int, _pack_float = struct.Struct("q").pack, struct.Struct("d").pack
 # Two null pointers, then the size, the item size, the address, the shape and the strides.
 _PACK_ARRAY = [struct.Struct(f"16x{3 + 2 * ndim}q").pack for ndim in range(8)]
 
+# Tables outlive a call. Cut from a large block of the caller's pool, one would keep all of it.
+_TABLE_POOL = cupy.cuda.MemoryPool()
+
 
 @cache
 def _limits(device_id: int) -> Device:
@@ -85,7 +88,8 @@ def _pack(arguments: tuple[Any, ...], known: dict[int, _Packed]) -> tuple[bytes,
 @lru_cache(maxsize=64)
 def _table(device_id: int, make: Callable[..., NDArray[Any]], *key: Any) -> Array:
     args = [np.frombuffer(k[1], np.int64).reshape(k[0]) if type(k) is tuple else k for k in key]
-    table = cupy.asarray(make(*args))
+    with cupy.cuda.using_allocator(_TABLE_POOL.malloc):
+        table = cupy.asarray(make(*args))
     cupy.cuda.get_current_stream().synchronize()  # later calls may be on other streams
     return table
 

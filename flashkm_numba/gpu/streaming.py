@@ -1,11 +1,12 @@
 """Host rows through the GPU a chunk at a time, with copies hidden behind compute.
 
-Two buffers take turns, each with a lane of copies of its own. While kernels read one, the other
-is filled. As soon as a chunk's kernels are queued, so is the refill of its buffer, which the lane
-holds back until they have run:
+Buffers take turns, each with a lane of copies of its own. While kernels read one, the next is
+filled. As soon as a chunk's kernels are queued, so is the refill of its buffer, which the lane
+holds back until they have run. A third buffer keeps the bus busy while Python queues the kernels:
 
-    lane 0    | up 0 |      | up 2 |      | up 4 |
-    lane 1           | up 1 |      | up 3 |
+    lane 0    | up 0 |             | up 3 |
+    lane 1           | up 1 |             | up 4 |
+    lane 2                  | up 2 |
     kernels          | 0 |  | 1 |  | 2 |  | 3 |  | 4 |
 
 Resident chunks keep their rows on the GPU, but nothing derived from them: rounding the rows again
@@ -20,12 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba.gpu.runtime import Copy
-from flashkm_numba.interface import Array
-
-N_BUFFERS = 2
+from flashkm_numba.interface import STREAMING_BUFFERS, Array
 
 
-class DoubleBuffered:
+class Buffered:
     """A `sources.feeds.Feed` from the host to a `GpuBackend`."""
 
     def __init__(
@@ -84,7 +83,7 @@ class DoubleBuffered:
             lane.start(copies)
 
         with ExitStack() as lanes:  # whatever happens, no copy outlives its buffer
-            for _ in range(min(N_BUFFERS, len(waiting))):
+            for _ in range(min(STREAMING_BUFFERS, len(waiting))):
                 lane = runtime.lane()
                 lanes.callback(lane.wait)
                 refill(lane, self._allocate(chunks[0]))

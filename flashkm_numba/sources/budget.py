@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from flashkm_numba.interface import Backend
+from flashkm_numba.interface import STREAMING_BUFFERS, Backend
 from flashkm_numba.sources.feeds import is_copied
 from flashkm_numba.validate import Rows
 
@@ -42,7 +42,7 @@ def plan_chunks(
     copied_bytes = row_bytes * is_copied(rows.points, backend) + 8 * (rows.weights is not None)
     model_bytes = n_centers * (8 * (_USUAL_LIMBS * (n_features + 1) + n_features) + 64)
 
-    def needed(n_rows: int, n_copies: int = 1 + uploads) -> int:
+    def needed(n_rows: int, n_copies: int = STREAMING_BUFFERS if uploads else 1) -> int:
         block_bytes = backend.block_bytes(n_rows, n_centers, n_features)
         return model_bytes + block_bytes + n_copies * n_rows * (copied_bytes + _LABEL_BYTES)
 

@@ -58,11 +58,9 @@ class Chunk(NamedTuple):
 def _open_feed(rows: Rows, backend: Backend, chunks: list[slice], plan: Plan) -> Feed:
     if backend.name == "cpu" or not isinstance(rows.points, np.ndarray):
         return InPlace(backend, rows.points, rows.weights, chunks)
-    from flashkm_numba.gpu.streaming import DoubleBuffered
+    from flashkm_numba.gpu.streaming import Buffered
 
-    return DoubleBuffered(
-        backend, rows.points, rows.weights, chunks, plan.n_resident, plan.labels_travel
-    )
+    return Buffered(backend, rows.points, rows.weights, chunks, plan.n_resident, plan.labels_travel)
 
 
 class StreamedSource(ChunkedSource):
