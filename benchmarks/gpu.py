@@ -150,7 +150,9 @@ def _default_call() -> Case:
 
 
 def _ragged() -> Case:
-    sizes = np.random.default_rng(0).permutation(np.geomspace(100, 200_000, 200)).astype(int)
+    """Ten sizes, twenty problems of each, since the peer compiles its kernels for every size."""
+    sizes = np.random.default_rng(0).permutation(np.geomspace(100, 200_000, 10).repeat(20))
+    sizes = sizes.astype(int)
     shape = Shape(len(sizes), int(sizes.mean()) + 1, 64, 64)
     even, even_init = _problems(shape, "float16")
     problems = list(even.flatten(0, 1)[: sizes.sum()].split(sizes.tolist()))
