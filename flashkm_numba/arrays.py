@@ -3,6 +3,7 @@
 Neither torch nor CuPy is imported to recognize an array: whoever holds one has imported it.
 """
 
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,6 +56,19 @@ def kind_of(array: Any) -> Kind:
         home = array.device
         return Kind(library, home, home.id)
     return HOST
+
+
+def check_file(array: Array) -> None:
+    """Refuse a memory map whose file has shrunk: reading past the end would kill the process."""
+    while isinstance(base := getattr(array, "base", None), np.ndarray):
+        array = base
+    if isinstance(array, np.memmap) and isinstance(base, mmap.mmap):
+        expected = array.offset + array.nbytes
+        if base.size() < expected:
+            raise ValueError(
+                f"{array.filename} is truncated: it has {base.size():,} bytes, and its map needs "
+                f"{expected:,}."
+            )
 
 
 def to_host(array: Any) -> Any:

@@ -60,7 +60,7 @@ def batched_kmeans(
     max_iter, tol, metric, random_state, device
         As for `KMeans`.
     sample_weight : array of shape (n_problems, n_points), or list of arrays, default=None
-        Non-negative weights.
+        Non-negative weights. In a list, None leaves that problem unweighted.
 
     Returns
     -------
@@ -90,6 +90,8 @@ def batched_kmeans(
     ragged = _is_list(X)
     if ragged and not X:
         raise ValueError("X is empty: it has no problems.")
+    if any(map(arrays.is_dask, X if ragged else [X])):
+        raise ValueError("A batch cannot be a Dask array. Map batched_kmeans over its blocks.")
     with devices.following(X[0] if ragged else X, device) as kind:
         points, n_points = _join_list(X, kind) if ragged else _join_array(X, kind)
         counts = _cluster_counts(n_clusters, len(n_points))
@@ -131,8 +133,9 @@ def _each(check: Callable[[int, Any], Any], values: Any, n_problems: int, name: 
     try:
         for value in values:
             checked.append(check(len(checked), value))
-    except ValueError as error:
-        raise ValueError(f"Problem {len(checked)}: {error}") from None
+    except (TypeError, ValueError) as error:
+        error_type = ValueError if isinstance(error, ValueError) else TypeError
+        raise error_type(f"Problem {len(checked)}: {error}") from None
     return checked
 
 
@@ -201,7 +204,7 @@ def _join_weights(sample_weight: Any, n_points: Indices) -> NDArray[np.float64]:
             return np.asarray(sample_weight, np.float64).reshape(-1)
 
     def check(p: int, weights: Any) -> Array:
-        return validate.weight_vector(weights, n_points[p])
+        return validate.weight_vector(1.0 if weights is None else weights, n_points[p])
 
     return np.concatenate(_each(check, sample_weight, len(n_points), "sample_weight"))
 
@@ -219,7 +222,8 @@ def _join_init(init: Any, kind: arrays.Kind, counts: Indices, points: Array) -> 
 
     def check(p: int, centers: Any) -> Array:
         centers = validate.init_matrix(centers, kind, counts[p], n_features)
-        return centers.astype(center_dtype(points.dtype), copy=False)
+        with np.errstate(over="ignore"):  # the check of the values names the problem
+            return centers.astype(center_dtype(points.dtype), copy=False)
 
     parts = _each(check, init, len(counts), "init")
     if len({type(part) for part in parts}) > 1:

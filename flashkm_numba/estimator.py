@@ -140,8 +140,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """
         host = validate.dense(validate.matrix(centers, arrays.HOST, "centers"))
         host = np.array(host, center_dtype(host.dtype), order="C")
-        model = cls(len(host), **{"init": host.copy(), **parameters})
+        model = cls(**{"n_clusters": len(host), "init": host.copy(), **parameters})
         model._check_parameters()
+        if model.n_clusters != len(host):
+            raise ValueError(f"There are {len(host)} centers, but n_clusters={model.n_clusters}.")
         starts = np.array([0, len(host)])
         validate.check_center_values(host, starts, "centers")
         if model.metric != "euclidean":
@@ -296,7 +298,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             check_is_fitted(self)
         self._match_feature_names(X, reset=False)
         name, device = type(self).__name__, self.device
-        validate.parameters(name, metric=self.metric, device=device)
+        validate.parameters(name, metric=self.metric, device=device, memory_limit=self.memory_limit)
         needs_gpu_here = device.startswith("cuda") and not arrays.is_dask(X)
         if needs_gpu_here and devices.gpu_problem(devices.index_of(device)):
             device = "auto"  # a model outlives the machine it was fitted on
@@ -317,4 +319,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: arrays.to_host(value) for name, value in super().__getstate__().items()}
+        state = {name: arrays.to_host(value) for name, value in super().__getstate__().items()}
+        if arrays.is_dask(state.get("labels_")):
+            del state["labels_"]  # they mean nothing without their cluster, and may not fit here
+        return state

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
-from flashkm_numba.interface import Grid, Source
+from flashkm_numba.interface import Array, Grid, Source
 
 # For each float type: its mantissa bits, and the exponent of its smallest number.
 _FLOATS = {"float16": (11, -24), "bfloat16": (8, -133), "float32": (24, -149)}
@@ -32,8 +32,11 @@ def refuse(bad: NDArray[np.bool_], complaint: str) -> None:
         raise ValueError(where + complaint)
 
 
-def checked_survey(source: Source, fitting: bool = True) -> NDArray[np.float64]:
-    """The source's survey, unless it shows values whose distances float64 cannot hold."""
+def checked_survey(source: Source, centers: Array | None = None) -> NDArray[np.float64]:
+    """The source's survey, unless it shows values whose distances float64 cannot hold.
+
+    `centers` are given if they stay put. Tiny rows then have distances if some center is not tiny.
+    """
     survey = source.survey()
     largest, limit = survey[:, 1], largest_allowed(source.n_features)
     if not largest.max() < limit:
@@ -43,7 +46,9 @@ def checked_survey(source: Source, fitting: bool = True) -> NDArray[np.float64]:
             largest >= limit,
             f"X has values beyond {limit:.1e}, so squared distances overflow float64. Rescale it.",
         )
-    if fitting and largest.min() < _SMALLEST_SQUARABLE:
+    if largest.min() < _SMALLEST_SQUARABLE:
+        if centers is not None:
+            largest = np.maximum(largest, float(abs(centers).max()))
         refuse(
             (largest > 0) & (largest < _SMALLEST_SQUARABLE),
             f"All of X is under {_SMALLEST_SQUARABLE:.1e}, so squared distances underflow float64. "

@@ -62,7 +62,7 @@ class Codebook:
         with sources.open_source(
             meeting.rows, meeting.backend, starts, self.memory_limit
         ) as source:
-            checked_survey(source, fitting=False)
+            checked_survey(source, meeting.centers)
             source.label(model)
             yield source, model
 
@@ -90,7 +90,7 @@ class Codebook:
                 meta = np.empty_like(rows.points._meta, meeting.centers.dtype)
                 return rows.points.map_blocks(self.table, chunks=shape, meta=meta)
             points = sources.on_device(rows.points, backend)
-            checked_survey(backend.block(points, None, rows.starts), fitting=False)
+            checked_survey(backend.block(points, None, rows.starts), meeting.centers)
             return meeting.wrap(backend.transform(points, meeting.centers, self.metric))
 
 

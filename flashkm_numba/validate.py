@@ -114,6 +114,7 @@ def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
             raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}.")
         return array
     if type(array) in (np.ndarray, np.memmap) and _is_real(array.dtype):
+        arrays.check_file(array)
         return array
     if name == "X" and arrays.is_dask(array):
         return _in_whole_rows(array)
@@ -127,6 +128,7 @@ def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
         ensure_min_features=0,
         input_name=name,
     )
+    arrays.check_file(array)
     if not _is_real(array.dtype):
         array = array.astype(np.float64)
     if issparse(array) and not array.has_canonical_format:

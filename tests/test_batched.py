@@ -102,3 +102,23 @@ GOOD = np.arange(8.0).reshape(4, 2)
 def test_a_bad_problem_is_named(target, problems, options, cause):
     with pytest.raises(ValueError, match=cause):
         batched_kmeans(problems, **{"n_clusters": 2, "device": target.device, **options})
+
+
+def test_none_leaves_one_problem_unweighted(cpu):
+    points = datasets.gaussian(50, 3)
+    weights = [None, np.arange(50.0)]
+    result = batched_kmeans([points] * 2, 2, init=[points[:2]] * 2, sample_weight=weights)
+    for p, own in enumerate(weights):
+        assert_as_alone(result, p, cpu.fit(points, weights=own, init=points[:2]))
+
+
+def test_a_problem_of_the_wrong_type_is_named():
+    with pytest.raises(TypeError, match="Problem 1: "):
+        batched_kmeans([np.eye(2), iter(np.eye(2))], 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_initial_centers_too_large_for_float32_are_named():
+    points = np.eye(2, dtype=np.float32)
+    with pytest.raises(ValueError, match=r"Problem 1: init .* too large for float32"):
+        batched_kmeans([points] * 2, 2, init=[points, 1e100 * np.eye(2)])

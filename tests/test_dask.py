@@ -1,5 +1,7 @@
 """Dask fits have the bits of fits in memory, on the local scheduler and on a real cluster."""
 
+import pickle
+
 import numpy as np
 import psutil
 import pytest
@@ -140,3 +142,15 @@ def test_a_killed_worker_changes_nothing(client, monkeypatch):
         model = gathered(fit(da.from_array(POINTS, 1000).persist(), **LONG_FIT))
     assert killed[0] not in held[-1]
     check_same_fit(model, fit(POINTS, **LONG_FIT))
+
+
+def test_a_pickle_holds_nothing_of_dask():
+    model = KMeans(3, max_iter=2, device="cpu").fit(da.from_array(POINTS, (1000, -1)))
+    saved = pickle.dumps(model)
+    assert b"dask" not in saved
+    np.testing.assert_array_equal(pickle.loads(saved).predict(POINTS), model.labels_.compute())
+
+
+def test_a_batch_of_one_dask_array_is_refused():
+    with pytest.raises(ValueError, match="cannot be a Dask array"):
+        batched_kmeans(da.from_array(POINTS[None]), 2)

@@ -180,3 +180,17 @@ def test_a_pickle_from_version_0_1_0_still_opens():
     assert model.cluster_centers_.tolist() == [[0, 1], [10, 1]]
     assert (model.predict(points).tolist(), model.score(points)) == ([0, 0, 1, 1], -4)
     assert model.fit(points).inertia_ == 4
+
+
+def test_from_centers_takes_a_models_parameters():
+    model = KMeans(4, random_state=0).fit(POINTS)
+    twin = KMeans.from_centers(model.cluster_centers_, **model.get_params())
+    assert_array_equal(twin.predict(POINTS), model.labels_)
+    with pytest.raises(ValueError, match="4 centers, but n_clusters=5"):
+        KMeans.from_centers(model.cluster_centers_, n_clusters=5)
+
+
+def test_a_memory_limit_set_after_the_fit_is_checked():
+    model = KMeans.from_centers(POINTS[:2]).set_params(memory_limit="1GB")
+    with pytest.raises(ValueError, match="'memory_limit' parameter"):
+        model.predict(POINTS)

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
-from flashkm_numba import batched_kmeans, devices
+from flashkm_numba import KMeans, batched_kmeans, devices
 from reference import contract, oracle
 
 f4 = np.float32
@@ -59,6 +59,15 @@ def test_range_ends(target, scale, n_features):
 def test_beyond_float64(target, scale, cause):
     with pytest.raises(ValueError, match=cause):
         target.kmeans(2).fit(scale * col(0, 1, 4, 5))
+
+
+def test_tiny_rows_need_centers_that_are_not_tiny(target):
+    points = 1e-200 * col(0, 5)
+    model = KMeans.from_centers(1e-200 * col(1, 4), device=target.device)
+    for method in (model.predict, model.transform, model.score):
+        with pytest.raises(ValueError, match="underflow"):
+            method(points)
+    assert KMeans.from_centers(col(4, 1), device=target.device).predict(points).tolist() == [1, 1]
 
 
 def test_bright_float16(target):

@@ -196,6 +196,23 @@ def test_truncated_file(file):
         fit(file[::2], device="cpu")
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda file: KMeans.from_centers(np.ones((1, file.shape[1]))).transform(file),
+        lambda file: KMeans.from_centers(file),
+        lambda file: KMeans(2).fit(np.ones(file.shape), sample_weight=file[:, 0]),
+        lambda file: KMeans(2).fit(np.ma.masked_array(file)),
+        lambda file: batched_kmeans([file, file], 2),
+    ],
+    ids=["transform", "centers", "weights", "wrapped", "batch"],
+)
+def test_truncated_file_as_any_argument(file, use):
+    os.truncate(file.filename, 50_000)
+    with pytest.raises(ValueError, match=r"points\.npy is truncated"):
+        use(file)
+
+
 def test_limit_too_small_for_the_centers(target, file):
     with pytest.raises(ValueError, match=r"memory_limit=1,000 is too small: 8 centers .* need"):
         fit(file, memory_limit=1000, device=target.device)

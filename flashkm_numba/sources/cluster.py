@@ -54,8 +54,6 @@ class DaskSource(ChunkedSource):
         self, rows: Rows, backend: Any, center_starts: Indices, memory_limit: int | None
     ) -> None:
         """`backend` is a `Coordinator`."""
-        if len(rows.starts) > 2:
-            raise ValueError("A batch cannot be a Dask array. Map batched_kmeans over its blocks.")
         super().__init__(rows, backend)
         self.dtype, self._points, self._all_weights = rows.points.dtype, rows.points, rows.weights
         self._job = partial(

@@ -1,6 +1,5 @@
 """Getting rows to where a back end can read them."""
 
-import mmap
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -30,19 +29,6 @@ def on_device(points: Array, backend: Backend) -> Array:
     if is_copied(points, backend):
         return backend.upload(points, device_dtype(points.dtype, backend.name))
     return points
-
-
-def check_file(points: Array) -> None:
-    """Refuse a memory map whose file has shrunk: reading past the end would kill the process."""
-    while isinstance(base := getattr(points, "base", None), np.ndarray):
-        points = base
-    if isinstance(points, np.memmap) and isinstance(base, mmap.mmap):
-        expected = points.offset + points.nbytes
-        if base.size() < expected:
-            raise ValueError(
-                f"{points.filename} is truncated: it has {base.size():,} bytes, and X is mapped "
-                f"from {expected:,}."
-            )
 
 
 class Feed(Protocol):

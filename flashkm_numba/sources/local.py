@@ -8,7 +8,7 @@ import numpy as np
 
 from flashkm_numba.interface import Array, Backend, Indices, Model, Source
 from flashkm_numba.sources import budget
-from flashkm_numba.sources.feeds import check_file, on_device
+from flashkm_numba.sources.feeds import on_device
 from flashkm_numba.sources.merging import ChunkedSource
 from flashkm_numba.sources.streamed import StreamedSource
 from flashkm_numba.validate import Rows
@@ -19,7 +19,6 @@ def open_local(
     rows: Rows, backend: Backend, center_starts: Indices, memory_limit: int | None
 ) -> Iterator[Source]:
     """A source that keeps within the limit; None takes that from what is free."""
-    check_file(rows.points)
     plan = budget.plan_chunks(rows, backend, int(center_starts[-1]), memory_limit)
     if plan is None:
         weights = None if rows.weights is None else on_device(rows.weights, backend)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from flashkm_numba import arrays, exact
 from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
 from flashkm_numba.sources.budget import Plan
-from flashkm_numba.sources.feeds import Feed, InPlace, check_file, device_dtype, on_device
+from flashkm_numba.sources.feeds import Feed, InPlace, device_dtype, on_device
 from flashkm_numba.sources.merging import (
     EMPTY_SURVEY,
     ChunkedSource,
@@ -89,7 +89,7 @@ class StreamedSource(ChunkedSource):
             work(chunk, block)
             self.on_chunk()
 
-        check_file(self._points)
+        arrays.check_file(self._points)
         if saves_labels and self.labels is None:
             self.labels = self._feed.new_labels()
         self._feed.run(visit, self.labels, saves_labels)
