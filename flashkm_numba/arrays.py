@@ -84,6 +84,11 @@ def to_host(array: Any) -> Any:
     return array
 
 
+def gathered(array: Any) -> Any:
+    """`to_host`, for a Dask array too, whose blocks may be CuPy's."""
+    return to_host(array.compute() if is_dask(array) else array)
+
+
 def unwrap(array: Any, kind: Kind) -> Any:
     """A CuPy view of `array` if it lies with the data of `kind` on a GPU; else `to_host`."""
     if kind.gpu is None or kind_of(array) != kind:

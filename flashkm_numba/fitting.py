@@ -170,7 +170,7 @@ def _same_partition(run: Run, other: Run) -> bool:
     ours, theirs = (np.sort(each.sizes[each.sizes > 0]) for each in (run, other))
     if len(ours) == len(theirs) and (ours != theirs).any():
         return False  # which spares fetching the labels from a GPU or a cluster
-    labels, others = (np.asarray(arrays.to_host(each.labels)) for each in (run, other))
+    labels, others = (arrays.gathered(each.labels) for each in (run, other))
     names = np.zeros(len(run.sizes), others.dtype)
     names[labels] = others
     return np.array_equal(names[labels], others)

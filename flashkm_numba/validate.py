@@ -116,8 +116,10 @@ def real_array(value: Any, kind: arrays.Kind, name: str) -> Array:
     if type(array) in (np.ndarray, np.memmap) and _is_real(array.dtype):
         arrays.check_file(array)
         return array
-    if name == "X" and arrays.is_dask(array):
-        return _in_whole_rows(array)
+    if arrays.is_dask(array):
+        if name == "X":
+            return _in_whole_rows(array)
+        array = arrays.gathered(array)
     array = check_array(
         array,
         accept_sparse="csr",

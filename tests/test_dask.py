@@ -1,6 +1,7 @@
 """Dask fits have the bits of fits in memory, on the local scheduler and on a real cluster."""
 
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flashkm_numba import KMeans, assign, batched_kmeans, seeding
+from flashkm_numba import KMeans, arrays, assign, batched_kmeans, fitting, seeding
 from reference import datasets
 from tests.test_streaming import check_same_fit, fit, problems, streamed
 
@@ -154,3 +155,30 @@ def test_a_pickle_holds_nothing_of_dask():
 def test_a_batch_of_one_dask_array_is_refused():
     with pytest.raises(ValueError, match="cannot be a Dask array"):
         batched_kmeans(da.from_array(POINTS[None]), 2)
+
+
+class DeviceBlock:
+    """Like a CuPy array, this reaches the host only when asked to."""
+
+    device = nullcontext()
+
+    def __init__(self, values):
+        self.get = lambda: values
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+
+def test_centers_weights_and_labels_come_from_gpu_blocks(monkeypatch):
+    def on_a_gpu(values):
+        return da.from_delayed(dask.delayed(DeviceBlock)(values), values.shape, values.dtype)
+
+    known = arrays.library_of
+    monkeypatch.setattr(
+        arrays, "library_of", lambda a: "cupy" if isinstance(a, DeviceBlock) else known(a)
+    )
+    weights, init = np.arange(len(POINTS)), POINTS[:3]
+    model = KMeans(3, init=on_a_gpu(init), device="cpu").fit(POINTS, None, on_a_gpu(weights))
+    check_same_fit(model, KMeans(3, init=init, device="cpu").fit(POINTS, None, weights))
+    run = fitting.Run(None, on_a_gpu(model.labels_), model.cluster_sizes_, 0.0, 1, True, [])
+    assert fitting._same_partition(run, run)

@@ -149,7 +149,7 @@ class DaskSource(ChunkedSource):
         return {0: _merged(partial(merge_strays, count=counts[0]), found).compute()}
 
     def take(self, indices: Indices) -> Array:
-        rows = arrays.to_host(self._points[indices].compute())
+        rows = arrays.gathered(self._points[indices])
         return rows.astype(device_dtype(self.dtype, "cpu"), copy=False)
 
     def plus_plus(
