@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from flashkm_numba import arrays, lloyd, rules, seeding, sources, validate
-from flashkm_numba.grid import center_dtype, choose_grid
+from flashkm_numba.grid import center_dtype, choose_grid, refuse_underflow
 from flashkm_numba.interface import Array, Backend, Indices, Source
 from flashkm_numba.progress import watching
 from flashkm_numba.validate import Rows
@@ -74,6 +74,8 @@ class _Fitter:
         )
         with watching(source, title if settings.verbose else None, model.max_iter) as watch:
             fit = lloyd.run(source, model, watch, keep_history)
+        if settings.metric == rules.EUCLIDEAN and not fit.inertia.all():
+            refuse_underflow(source, model, fit.inertia)
         fit.inertia = self.rows.in_callers_weights(fit.inertia)
         return fit
 

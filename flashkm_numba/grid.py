@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
-from flashkm_numba.interface import Array, Grid, Source
+from flashkm_numba.interface import Array, Grid, Model, Source
 
 # For each float type: its mantissa bits, and the exponent of its smallest number.
 _FLOATS = {"float16": (11, -24), "bfloat16": (8, -133), "float32": (24, -149)}
@@ -82,3 +82,19 @@ def choose_grid(source: Source, metric: int) -> Grid:
         lows[:, 1] = 0
     span = (highs - lows).max() + 1
     return Grid(lows, max(1, -(-int(span) // exact.LIMB_BITS)))
+
+
+def refuse_underflow(source: Source, model: Model, inertia: NDArray[np.float64]) -> None:
+    """Raise if a fit could tell no rows apart because they differ only by tiny values.
+
+    The survey misses this when an ordinary constant column stands beside the tiny ones.
+    """
+    tiny = np.ldexp(1.0, model.grid.lows[:, 0] + _FLOAT64[0]) < _SMALLEST_SQUARABLE
+    suspect = tiny & (inertia == 0) & (np.diff(model.starts) > 1)
+    if suspect.any():
+        largest = np.maximum.reduceat(source.sizes(model), model.starts[:-1])
+        refuse(
+            suspect & (largest == np.diff(source.starts)),
+            "The rows of X differ so little that all squared distances underflow float64. "
+            "Rescale it.",
+        )

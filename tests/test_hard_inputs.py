@@ -239,3 +239,11 @@ def test_older_gpu(gpu_target, capability, monkeypatch):
     points = f4(100 + rng().normal(size=(50, 40)))
     model = gpu_target.fit(points, init=points[:5], max_iter=2, tol=0)
     assert_array_equal(model.labels_, oracle.lloyd(points, points[:5], max_iter=2).labels)
+
+
+def test_underflow_beside_a_constant_column(target):
+    points = np.column_stack([np.ones(4), 1e-170 * np.array([0, 1, 4, 5])])
+    with pytest.raises(ValueError, match="underflow"):
+        target.fit(points, 2)
+    points[2:, 0] = 2
+    assert target.fit(points, 2).cluster_sizes_.tolist() == [2, 2]

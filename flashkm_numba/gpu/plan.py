@@ -9,7 +9,8 @@ DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
 BUCKET_CAPACITY = (1024, 4608)  # the sizes of private tables, in sums; the larger fills 36 KB
 MOST_SKIPPABLE_PANELS = 1024
 
-_DIRECT_DEPTH = 4  # rows no longer than this never need a screen
+_DIRECT_DEPTH = 4
+_FEWEST_SCREENED_FEATURES = 4  # with fewer, centers lie too close together for float16
 _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
 _MOST_SCANNED_ROWS = 16
 
@@ -132,10 +133,10 @@ def choose_assign(
     if n_features > _MOST_SCREENED_FEATURES:
         return None
     threads = 32 if device.small else 128
-    if n_features <= _DIRECT_DEPTH:
-        return Direct(n_features, True, 4, threads, blocks_per_multiprocessor=3)
     quicker = not device.small and direct_is_quicker(n_rows, n_features, n_clusters)
-    if quicker or device.capability < (7, 5):
+    if quicker or n_features < _FEWEST_SCREENED_FEATURES or device.capability < (7, 5):
+        if n_features <= _DIRECT_DEPTH:
+            return Direct(n_features, True, 4, threads, blocks_per_multiprocessor=3)
         return Direct(_DIRECT_DEPTH, False, 2, threads, blocks_per_multiprocessor=4)
     if device.capability == (9, 0):
         return hopper_screen(n_features, device)
