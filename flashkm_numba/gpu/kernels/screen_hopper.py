@@ -90,6 +90,7 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
 
     @device
     def release_stage(ring: int, place: int) -> None:
+        cuda.syncwarp()  # lane 0 speaks for the reads of all
         if cuda.laneid == 0:
             ptx.barrier_arrive(empty(ring, place))
 
