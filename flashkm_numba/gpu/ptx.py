@@ -150,7 +150,7 @@ shared_address = _primitive(types.uint32, _emit_shared_address)
 
 # An mbarrier flips its phase once enough threads, and all the bytes it expects, have arrived.
 barrier_init = _instruction("mbarrier.init.shared::cta.b64 [$0], $1;", "", "rr")
-barrier_arrive = _instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "r")
+barrier_arrive = _instruction("mbarrier.arrive.shared::cta.b64 _, [$0], $1;", "", "rr")
 barrier_expect = _instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "rr")
 barrier_wait = _instruction(
     "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "

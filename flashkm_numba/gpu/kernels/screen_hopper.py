@@ -5,7 +5,7 @@ it asks for the stages of centers in the order that they will be needed. The oth
 *consumers*, each with 64 rows. While one sifts its scores, the tensor cores work for another.
 
 Each place in the ring has two barriers: `full` flips when its bytes have landed, and `empty` when
-every consumer warp is done with them. A *turn* is a place and the phase to wait for there.
+every consumer thread is done with them. A *turn* is a place and the phase to wait for there.
 """
 
 from typing import Any
@@ -89,12 +89,6 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
                 panel = int32(panel + 1)
 
     @device
-    def release_stage(ring: int, place: int) -> None:
-        cuda.syncwarp()  # lane 0 speaks for the reads of all
-        if cuda.laneid == 0:
-            ptx.barrier_arrive(empty(ring, place))
-
-    @device
     def multiply_panel(
         operands: Operands, notes: Array, upcoming: Array, scores: Array, ring: int, place: int,
         phase: int,
@@ -116,7 +110,10 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
                 chunk = int32(chunk + 1 if chunk + 1 < operands.n_chunks else 0)
                 load_fragments(operands, notes, chunk, upcoming)
             wait_for_multiply(scores)
-            release_stage(ring, place)
+            # Each lane vouches for its own reads, which are of a panel's first stage alone.
+            lanes_read = resident or chunk == 1
+            if lanes_read or cuda.laneid == 0:
+                ptx.barrier_arrive(empty(ring, place), 1 if lanes_read else 32)
             place, phase = next_turn(place, phase)
             if chunk == 0:
                 return place, phase
@@ -152,7 +149,7 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
         if cuda.threadIdx.x == 0:
             for place in range(n_stages):
                 ptx.barrier_init(full(ring, place), 1)
-                ptx.barrier_init(empty(ring, place), n_warps)
+                ptx.barrier_init(empty(ring, place), 32 * n_warps)
             ptx.copy_engine_fence()
         cuda.syncthreads()
         # The shuffle shows the compiler that a warp's lanes all take the same branch.
