@@ -24,8 +24,9 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Jupyter refuses to start as root unless told to, and GPU containers seldom have another user.
 lab: $(VENV)/.lab
-	$(BIN)/jupyter lab notebooks/index.ipynb
+	$(BIN)/jupyter lab notebooks/index.ipynb $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
