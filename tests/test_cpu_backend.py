@@ -4,7 +4,6 @@ import math
 import os
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.backend import CpuBackend
 from flashkm_numba.interface import Grid
 from reference import contract, datasets, oracle
+from tests.memory import peak_bytes
 
 CPU = CpuBackend()
 
@@ -205,11 +205,7 @@ def test_unsorted_and_repeated_columns_add_up_and_stay_as_given():
 def test_a_fit_stays_within_the_estimate_of_its_memory(n_points, n_features, n_clusters):
     points = datasets.gaussian(n_points, n_features, np.float16)
     model = KMeans(n_clusters, max_iter=5, random_state=0, device="cpu")
-    model.fit(points)  # compiling takes memory too
-    tracemalloc.start()
-    model.fit(points)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: model.fit(points))
     per_row = CPU.bytes_per_row(n_features, points.dtype)
     assert peak <= n_points * per_row + CPU.fixed_bytes(n_clusters, n_features, 2)
 

@@ -2,7 +2,6 @@
 
 import pickle
 import pickletools
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from flashkm_numba import KMeans, assign, devices
 from reference import contract, datasets, oracle
+from tests.memory import peak_bytes
 
 POINTS = datasets.blobs(200, 3, 4)
 POINTS.flags.writeable = False
@@ -137,15 +137,6 @@ def test_sparse_rows_are_put_in_order_in_a_copy(cpu):
     points = scipy.sparse.csr_array(parts)
     assert cpu.fit(points, 1).cluster_centers_.tolist() == [[3, 2]]
     assert points.indices.tolist() == [1, 0, 1, 0]
-
-
-def peak_bytes(call):
-    call()  # compiling allocates too
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import tracemalloc
 import warnings
 import weakref
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from flashkm_numba.sources import budget
 from flashkm_numba.sources.budget import Plan
 from flashkm_numba.sources.streamed import StreamedSource
 from reference import contract, datasets
+from tests.memory import peak_bytes
 
 ROOMY = 2**40
 
@@ -150,13 +150,8 @@ def test_a_file_ten_times_the_limit(tmp_path):
     points = np.load(tmp_path / "points.npy", mmap_mode="r")
     parameters = {"n_clusters": 32, "init": points[[0, *range(31)]], "max_iter": 3, "device": "cpu"}
     whole = fit(np.array(points), **parameters)
-    fit(points, memory_limit=limit, **parameters)  # compiling takes memory too
-    tracemalloc.start()
-    try:
-        model = fit(points, memory_limit=limit, **parameters)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    model = fit(points, memory_limit=limit, **parameters)
+    peak = peak_bytes(lambda: fit(points, memory_limit=limit, **parameters))
     assert peak <= limit + model.labels_.nbytes
     check_same_fit(model, whole)
 
