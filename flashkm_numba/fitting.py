@@ -1,6 +1,7 @@
 """From checked arguments to a finished fit: open the rows, seed, iterate, and restart."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from sklearn.utils import check_random_state
 from flashkm_numba import arrays, lloyd, rules, seeding, sources
 from flashkm_numba.given import given_centers
 from flashkm_numba.grid import center_dtype, choose_grid, refuse_underflow
-from flashkm_numba.interface import Array, Backend, Indices, Source
+from flashkm_numba.interface import Array, Backend, Grid, Indices, Source
 from flashkm_numba.progress import watching
 from flashkm_numba.validate import Rows
 
@@ -56,13 +57,13 @@ class Run(NamedTuple):
 class _Fitter:
     """What all runs on one source share."""
 
-    def __init__(self, rows: Rows, source: Source, settings: Settings) -> None:
-        self.rows, self.source, self.settings = rows, source, settings
-        self.grid = choose_grid(source, settings.metric)
+    def __init__(self, rows: Rows, source: Source, settings: Settings, grid: Grid) -> None:
+        self.rows, self.source, self.settings, self.grid = rows, source, settings, grid
         self.thresholds = lloyd.stop_thresholds(source, self.grid, settings.metric, settings.tol)
 
     def run(self, centers: Array, title: str = "k-means", keep_history: bool = True) -> lloyd.Fit:
         source, settings = self.source, self.settings
+        source.forget()  # or the last run's model would last beside the new one
         model = lloyd.new_model(
             source.backend,
             centers,
@@ -95,6 +96,20 @@ class _Fitter:
             )
 
 
+@contextmanager
+def _open_fitter(rows: Rows, backend: Backend, settings: Settings) -> Iterator[_Fitter]:
+    """Values of a very wide range take more room for their sums than a source sets aside."""
+    starts, limit = settings.starts, settings.memory_limit
+    with sources.open_source(rows, backend, starts, limit) as source:
+        grid = choose_grid(source, settings.metric)
+        if sources.has_room(rows, source, int(starts[-1]), limit, grid.n_limbs):
+            yield _Fitter(rows, source, settings, grid)
+            return
+    del source
+    with sources.open_source(rows, backend, starts, limit, grid.n_limbs) as source:
+        yield _Fitter(rows, source, settings, grid)
+
+
 def _starting_points(rows: Rows, source: Source, settings: Settings) -> Iterator[Array]:
     """Fresh initial centers for run after run, all from one stream of random numbers."""
     init, starts, metric = settings.init, settings.starts, settings.metric
@@ -112,15 +127,14 @@ def _starting_points(rows: Rows, source: Source, settings: Settings) -> Iterator
 
 def fit_batch(rows: Rows, backend: Backend, settings: Settings) -> lloyd.Fit:
     """One run of every problem."""
-    with sources.open_source(rows, backend, settings.starts, settings.memory_limit) as source:
-        fitter = _Fitter(rows, source, settings)
-        return fitter.run(next(_starting_points(rows, source, settings)), keep_history=False)
+    with _open_fitter(rows, backend, settings) as fitter:
+        centers = next(_starting_points(rows, fitter.source, settings))
+        return fitter.run(centers, keep_history=False)
 
 
 def fit_best(rows: Rows, backend: Backend, settings: Settings) -> Run:
     """The best of `settings.n_runs` runs on one problem, by scikit-learn's rule."""
-    with sources.open_source(rows, backend, settings.starts, settings.memory_limit) as source:
-        fitter = _Fitter(rows, source, settings)
+    with _open_fitter(rows, backend, settings) as fitter:
         runs = _together(fitter) if _worth_tiling(rows, backend, settings) else _in_turn(fitter)
         best = next(runs)
         for run in runs:
@@ -158,12 +172,11 @@ def _together(single: _Fitter) -> Iterator[Run]:
         weights=None if rows.weights is None else np.tile(rows.weights, settings.n_runs),
     )
     batch = replace(settings, starts=steps * settings.starts[1], n_runs=1)
-    with sources.open_source(copies, backend, batch.starts, None) as source:
+    with _open_fitter(copies, backend, batch) as fitter:
         if settings.init == "k-means++":  # its batch draws in the order of its runs
-            centers = next(_starting_points(copies, source, batch))
+            centers = next(_starting_points(copies, fitter.source, batch))
         else:
             centers = np.concatenate(list(_starting_points(rows, single.source, settings)))
-        fitter = _Fitter(copies, source, batch)
         for run in fitter.split(fitter.run(centers)):
             yield run._replace(centers=run.centers.copy(), labels=run.labels.copy())
 

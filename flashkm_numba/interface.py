@@ -6,7 +6,7 @@ those of problem `p`. `Array` is the back end's own kind (NumPy or CuPy); `NDArr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from flashkm_numba import exact
 Array = Any
 Indices = NDArray[np.int64]
 
+USUAL_LIMBS = 4  # what memory is set aside for, until a survey has shown how many the sums need
 STREAMING_BUFFERS = 3  # chunks that are on their way to a GPU, or in use there
 
 
@@ -63,6 +64,19 @@ class Model:
     journal: Array  # float64 [n_problems, length, 2], a ring; see `rules.close_iteration`
     workspace: Any = None  # whatever the back end derives from the centers
 
+    def part(self, problems: slice) -> "Model":
+        """The model of just these problems, for a sweep. It shares its arrays with the whole."""
+        starts = self.starts[problems.start : problems.stop + 1]
+        centers = slice(int(starts[0]), int(starts[-1]))
+        return replace(
+            self,
+            centers=self.centers[centers],
+            starts=starts - centers.start,
+            grid=Grid(self.grid.lows[problems], self.grid.n_limbs),
+            sums=self.sums[centers],
+            progress=self.progress[problems],
+        )
+
 
 class Strays(NamedTuple):
     """Rows of positive weight, by descending distance from their centers, then by index."""
@@ -70,15 +84,17 @@ class Strays(NamedTuple):
     distances: NDArray[np.float64]
     indices: Indices  # within the problem
     labels: Indices
-    points: NDArray[np.float64]
     weights: NDArray[np.float64]
 
 
 class Loan(NamedTuple):
-    """Changes to the sums that hold for one move. A cluster may be named more than once."""
+    """Rows that count for another cluster than their own, in the order of their problems."""
 
-    clusters: Indices
-    digits: Indices  # [len(clusters), n_limbs, n_features + 1]
+    problems: Indices
+    rows: Indices  # within the batch
+    donors: Indices  # labels
+    takers: Indices
+    weights: NDArray[np.float64]
 
 
 class Source(Protocol):
@@ -124,6 +140,16 @@ class Source(Protocol):
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
         """For each problem named, up to that many of its farthest rows."""
+
+    def lend(self, model: Model, loan: Loan) -> None:
+        """Move these rows from their donors' sums to their takers'. No label changes."""
+
+    def relocate(self, model: Model) -> None:
+        """Finish the iteration of each starved problem.
+
+        Its empty clusters, in ascending order, take its `strays`, unless all of those lie on their
+        centers. The rows are only lent: their labels stay, so the sums are put back afterwards.
+        """
 
     def take(self, indices: Indices) -> Array:
         """These rows, as stored, in the back end's kind of array."""
@@ -187,8 +213,8 @@ class Backend(Protocol):
     def adopt(self, centers: Array, dtype: Any, will_move: bool) -> tuple[Array, float]:
         """As `upload`, with the largest |value| or a NaN. Centers that stay need not be copied."""
 
-    def move(self, model: Model, loan: Loan | None = None) -> None:
-        """Finish the iteration of each running problem; given a loan, of each starved one.
+    def move(self, model: Model, starved: bool = False) -> None:
+        """Finish the iteration of each running problem, or else of each starved one.
 
         A running problem with a cluster of zero weight only becomes STARVED. Otherwise each center
         becomes `exact.quotient` of its sums, scaled to unit length for the angular metrics, and

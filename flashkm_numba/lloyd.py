@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
 from flashkm_numba.grid import center_dtype, refuse
-from flashkm_numba.interface import Array, Backend, Grid, Indices, Loan, Model, Source, Strays
+from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source
 
 MOST_PROBLEMS_WITH_HISTORY = 64
-_FIRST_BURST = 6
+
+# Iterations that are queued behind a problem's last, or behind a starved one, are wasted.
+_FIRST_BURST, _WARY_BURST = 6, 4
 
 
 @dataclass
@@ -108,26 +110,26 @@ def run(
     step = source.replayable(iterate)
     history: list[list[list[float]]] = [[] for _ in model.starts[1:]] if keep_history else []
     longest_burst = min(source.burst(model), rules.JOURNAL_LENGTH)
-    burst, n_left, relocated = min(_FIRST_BURST, longest_burst), model.max_iter, False
+    burst, n_left, n_going = min(_FIRST_BURST, longest_burst), model.max_iter, len(model.starts) - 1
+    starved = relocated = False
     n_unread = 0  # the most entries that a journal can have gained since it was read
     while n_left:
         n_steps = min(burst, n_left)
-        for _ in range(n_steps):
+        if starved:
+            source.relocate(model)
+        for _ in range(n_steps - starved):
             step()
         progress = backend.download(model.progress)
-        state = progress[:, rules.STATE]
-        # Iterations queued behind a starved one are wasted. It comes early, and in runs.
-        if rules.STARVED in state:
-            _relocate(source, model, np.flatnonzero(state == rules.STARVED))
-            progress, relocated, burst = backend.download(model.progress), True, 2
-        else:
-            burst = 8 * burst
-        burst = min(burst, longest_burst)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
-        if watch:
+        relocated, starved = relocated or starved, rules.STARVED in state
+        if watch and not starved:
             watch(model, n_iter)
-        running = n_iter[state == rules.RUNNING]
-        n_left = model.max_iter - int(running.min()) if running.size else 0
+        going = n_iter[state <= rules.STARVED]
+        n_left = model.max_iter - int(going.min()) if going.size else 0
+        # Empty clusters come in runs, and mostly in data that settles soon.
+        is_wary = starved or 2 * going.size < n_going
+        burst = min(_WARY_BURST if is_wary else (2 if relocated else 8) * burst, longest_burst)
+        n_going = going.size
         n_unread += n_steps * keep_history
         if n_unread and n_left and n_unread + min(burst, n_left) > rules.JOURNAL_LENGTH:
             _extend_history(history, backend, model, n_iter)
@@ -148,38 +150,3 @@ def _extend_history(
         rings = backend.download(model.journal)
         for entries, ring, count in zip(history, rings, n_iter.tolist(), strict=True):
             entries += ring.take(np.arange(len(entries), count), axis=0, mode="wrap").tolist()
-
-
-def _relocate(source: Source, model: Model, starved: Indices) -> None:
-    """Finish an iteration in which empty clusters, in ascending order, take the farthest rows.
-
-    The rows are only lent: their labels stay, so the sums are put back afterwards.
-    """
-    backend, starts = source.backend, model.starts
-    empty = np.flatnonzero(~backend.download(model.sums[:, :, -1]).any(axis=1))
-    bounds = np.searchsorted(empty, starts).tolist()
-    found = source.strays(model, {p: bounds[p + 1] - bounds[p] for p in starved.tolist()})
-    # Where every row lies on its center, there is nothing to gain.
-    counts = {p: len(each.labels) * bool(each.distances.any()) for p, each in found.items()}
-    columns = zip(*([column[: counts[p]] for column in found[p]] for p in found), strict=True)
-    strays, problems = (
-        Strays._make(map(np.concatenate, columns)),
-        np.repeat([*counts], [*counts.values()]),
-    )
-    takers = [empty[bounds[p] : bounds[p] + count] for p, count in counts.items()]
-    terms = _terms(strays, model, problems)
-    loan = Loan(
-        np.concatenate([*takers, starts[problems] + strays.labels]), np.concatenate([terms, -terms])
-    )
-    backend.move(model, loan)
-
-
-def _terms(strays: Strays, model: Model, problems: Indices) -> Indices:
-    """What each of these rows added to its cluster's sums."""
-    factors = masses = strays.weights
-    if model.metric != rules.EUCLIDEAN:
-        squared_lengths = np.cumsum(strays.points**2, axis=1)[:, -1]
-        rows = zip(strays.weights, squared_lengths, strict=True)
-        factors, masses = np.reshape([rules.pull(model.metric, *row) for row in rows], (-1, 2)).T
-    terms = np.column_stack([factors[:, None] * strays.points, masses])
-    return model.grid.digits(terms, problems)

@@ -14,7 +14,7 @@ from flashkm_numba.gpu.compat import HAS_COMPILER, compile_ptx
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import Call
 from flashkm_numba.gpu.skipping import Orders
-from flashkm_numba.interface import Grid, Loan, Scattered
+from flashkm_numba.interface import Grid, Scattered
 
 pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="needs numba-cuda's compiler")
 runtime = pytest.importorskip("lessons.lab.runtime")
@@ -58,10 +58,9 @@ def launches(cc, n_features, dtype, scattered=False):
         if n_clusters > 2:
             block.skip(model, Orders(np.zeros(768, np.int32), block.labels))
             block.sweep(model)
-    backend.move(model, Loan(np.zeros(2, np.int64), model.sums))
+    block.relocate(model)
     backend.transform(block.take(np.arange(3)), centers, rules.COSINE)
     block.sizes(model)
-    block.strays(model, {0: 1})
     block.plus_plus(None, starts, np.zeros((2, 2)), center_starts)
     flat = backend.block(np.zeros((10**6, 2), dtype), None, np.array([0, 10**6]))
     for metric in (rules.EUCLIDEAN, rules.DOT):
@@ -116,7 +115,7 @@ def test_the_rows_of_a_list_are_read_through_generic_pointers():
 
 def test_machine_code_is_kept_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(compiled, "_folder", lambda: tmp_path)
-    calls = [call for call in launches((9, 0), 8, "float32") if name_of(call) == "lend"]
+    calls = [call for call in launches((9, 0), 8, "float32") if name_of(call) == "find_starved"]
     first = compiled.machine_code(calls, (9, 0))
     with monkeypatch.context() as patch:
         patch.setattr(compiled, "compile_unlinked", None)

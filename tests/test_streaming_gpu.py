@@ -64,18 +64,24 @@ def test_overlap_changes_no_bit(
         check_same_fit(fit(prepare(points), **parameters), whole)
 
 
-def test_keeps_to_the_limit(cupy, points, parameters, whole):
-    pool, used = cupy.cuda.MemoryPool(), [0]
-
-    def allocate(size):
-        memory = pool.malloc(size)
-        used.append(pool.used_bytes())
-        return memory
-
-    with cupy.cuda.using_allocator(allocate):
+def test_keeps_to_the_limit_idle_blocks_included(cupy, points, parameters, whole):
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
         model = fit(points, memory_limit=LIMIT, **parameters)
-    assert 0 < max(used) <= LIMIT < points.nbytes
+    assert 0 < pool.total_bytes() <= LIMIT < points.nbytes
     check_same_fit(model, whole)
+
+
+@pytest.mark.parametrize("shape", [(3_000_000, 2, 300), (20_000, 700, 1500)], ids=str)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_limit_covers_empty_clusters_and_restarts(cupy, shape, metric):
+    points, pool, limit = datasets.gaussian(*shape[:2]), cupy.cuda.MemoryPool(), 2 * LIMIT
+    parameters = {"n_clusters": shape[2], "max_iter": 2, "n_init": 3, "metric": metric}
+    parameters |= {"init": lambda X, k, random_state: X[[random_state.randint(99)] * k]}
+    with cupy.cuda.using_allocator(pool.malloc):
+        model = fit(points, memory_limit=limit, device="cuda", **parameters)
+    assert pool.total_bytes() <= limit
+    check_same_fit(model, fit(points, device="cuda", **parameters))
 
 
 def test_streams_by_itself_when_memory_is_short(cupy, points, parameters, whole):

@@ -22,10 +22,9 @@ from flashkm_numba.cpu.sums import MOST_PRIVATE_SUMS
 from flashkm_numba.cpu.survey import largest_magnitude
 from flashkm_numba.cpu.threads import share, thread_count
 from flashkm_numba.exact import MAX_ROWS
-from flashkm_numba.interface import Indices, Loan, Model
+from flashkm_numba.interface import USUAL_LIMBS, Indices, Model
 
 _LISTS = 2**16 + 2**15  # bytes, of a thread's lists of the rows of a piece
-_USUAL_LIMBS = 4  # for estimates made before the grid is known
 
 
 class CpuBackend:
@@ -72,16 +71,10 @@ class CpuBackend:
         own = np.require(own, requirements=["A", "W"])
         return own, largest_magnitude(own)
 
-    def move(self, model: Model, loan: Loan | None = None) -> None:
-        if loan is None:
+    def move(self, model: Model, starved: bool = False) -> None:
+        state = rules.STARVED if starved else rules.RUNNING
+        if not starved:
             move.find_starved(model.starts, model.sums, model.progress)
-            self._move(model, rules.RUNNING)
-        else:
-            np.add.at(model.sums, *loan)
-            self._move(model, rules.STARVED)
-            np.subtract.at(model.sums, *loan)
-
-    def _move(self, model: Model, state: int) -> None:
         (pieces, shifts, marks), progress = move.workspace_of(model), model.progress
         lows, angular = np.ascontiguousarray(model.grid.lows), model.metric != rules.EUCLIDEAN
 
@@ -126,7 +119,7 @@ class CpuBackend:
         model = n_centers * (8 * (n_limbs * (n_features + 1) + n_features) + 64)
         codebook = n_centers * (26 * width + 64) + 2 * min(n_centers * height, SPARE_ENTRIES)
         desk = width * (3 * 8 * STRIP + 6 * TILE + 32) + height * (4 * TILE + 8 * STRIP + 57)
-        n_tails = n_centers * max(n_limbs, _USUAL_LIMBS)
+        n_tails = n_centers * max(n_limbs, USUAL_LIMBS)
         tails = 8 * max(n_tails * STRIP, min(n_tails * width, MOST_PRIVATE_SUMS))
         tails += 8 * min(n_tails * width, MOST_PRIVATE_SUMS)  # a private copy of the sums
         room = 12 * min((n_centers + GROUP) * width, MOST_VALUES) + 200 * width + 72 * height

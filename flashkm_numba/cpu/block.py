@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba import exact, rules
+from flashkm_numba import exact, relocation, rules
 from flashkm_numba.cpu.jit import frozen, kernel
 from flashkm_numba.cpu.plus_plus import Seeding, Trials, choose_rows, new_seeding
 from flashkm_numba.cpu.sums import MOST_PRIVATE_SUMS, Changes, new_changes, tally_changes
 from flashkm_numba.cpu.survey import survey_array
 from flashkm_numba.cpu.threads import (
     PROBLEM,
+    START,
+    STOP,
     PerWorker,
     cut,
     piece_length,
@@ -22,7 +24,7 @@ from flashkm_numba.cpu.threads import (
     share,
     threads_for,
 )
-from flashkm_numba.interface import Backend, Indices, Model, Strays
+from flashkm_numba.interface import Backend, Indices, Loan, Model, Strays
 
 
 @kernel
@@ -88,12 +90,13 @@ class Block(ABC):
             self._changes = new_changes(self.points.shape[0], len(self.pieces))
         changes, pieces = self._changes, select(self.pieces, wanted)
         self._assign(model, wanted, changes)
-        self._update_sums(model, pieces, tally_changes(pieces, changes.counts, model.progress))
+        n_changed = tally_changes(pieces, changes.counts, model.progress)
+        self._update_sums(model, changes, pieces, n_changed)
 
-    def _update_sums(self, model: Model, pieces: Indices, n_changed: int) -> None:
+    def _update_sums(self, model: Model, changes: Changes, pieces: Indices, n_changed: int) -> None:
         cost, sums = n_changed * (50 + self._row_cost * model.grid.n_limbs), model.sums
         lows = np.ascontiguousarray(model.grid.lows)
-        common = self._changes, self.weights, model.starts, lows, model.metric
+        common = changes, self.weights, model.starts, lows, model.metric
         n_shares = min(threads_for(cost), len(sums))
         if sums.size <= MOST_PRIVATE_SUMS and cost > 20 * sums.size:
             copies = PerWorker(lambda: np.zeros_like(sums))
@@ -149,7 +152,16 @@ class Block(ABC):
         rows = start + indices
         weights = self.weights[rows] if self.weighted else np.ones(len(rows))
         labels = self.labels[rows].astype(np.int64)
-        return Strays(own[indices], indices, labels, self.take(rows).astype(np.float64), weights)
+        return Strays(own[indices], indices, labels, weights)
+
+    def lend(self, model: Model, loan: Loan) -> None:
+        pieces = cut(np.searchsorted(loan.problems, np.arange(len(self.starts))))
+        labels = np.column_stack([loan.donors, loan.takers]).astype(np.int32)
+        changes = Changes(loan.rows, labels, pieces[:, STOP] - pieces[:, START])
+        self._update_sums(model, changes, pieces, len(labels))
+
+    def relocate(self, model: Model) -> None:
+        relocation.relocate(self, model)
 
     def plus_plus(
         self, sample: Indices | None, sample_starts: Indices, draws: Any, starts: Indices

@@ -112,7 +112,7 @@ def _take_total(partial: Any) -> float:
 
 
 @routine
-def _list_marked(marks: Any, limbs: Any, center: Any, may_clear: bool, runs: Any) -> int:
+def _list_marked(marks: Any, limbs: Any, center: Any, runs: Any) -> int:
     """List a center's marked runs, and unmark those that have become zero. Return their number."""
     count = kept = 0
     for first in range(0, len(marks), _MARK_LANES):
@@ -125,7 +125,7 @@ def _list_marked(marks: Any, limbs: Any, center: Any, may_clear: bool, runs: Any
         zero = simd.reinterpret(values, np.int64) == 0  # which -0.0 is not
         for limb in range(len(limbs)):
             zero = zero & (simd.load_first(limbs, (limb, first), STRIP, width) == 0)
-        marks[run], runs[kept] = simd.bit_set(zero) != 0xFF or not may_clear, run
+        marks[run], runs[kept] = simd.bit_set(zero) != 0xFF, run
         kept += marks[run]
     return kept
 
@@ -168,10 +168,7 @@ def move_centers(
         for index in range(pieces[p, START], pieces[p, STOP]):
             center, runs = centers[index], all_runs
             if len(marks):
-                is_lent = state == rules.STARVED  # the sums hold relocated rows, which nobody marks
-                for run in range(len(all_runs) if is_lent else 0):
-                    marks[index, run] = 1
-                runs = runs[: _list_marked(marks[index], sums[index], center, not is_lent, runs)]
+                runs = runs[: _list_marked(marks[index], sums[index], center, runs)]
             length = 1.0 if _find_means(sums[index], lows[problem], runs, means) else 0.0
             if angular and length > 0:
                 for i in range(len(runs)):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba.gpu import passes, plan
@@ -12,7 +11,7 @@ from flashkm_numba.gpu.block import GpuBlock, lows_of
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Program, Runtime
 from flashkm_numba.gpu.update import moves
-from flashkm_numba.interface import Array, Indices, Loan, Model, Source
+from flashkm_numba.interface import Array, Indices, Model, Source
 
 
 class GpuBackend:
@@ -77,24 +76,15 @@ class GpuBackend:
         copy = self.runtime.xp.empty(centers.shape, dtype)
         return copy, Program(self.runtime, passes.adopt, (), centers, copy).result().item()
 
-    def move(self, model: Model, loan: Loan | None = None) -> None:
-        if loan is None:
-            program = (model.workspace or {}).get(moves) or self._moves(model, None)
-            model.workspace[moves] = program
-        else:
-            # Padded with lines of zeros, so that few recipes serve all sizes.
-            count, n_sums = len(loan.clusters), model.sums.size // len(model.sums)
-            lines = np.zeros((plan.power_of_two(count), 1 + n_sums), np.int64)
-            lines[:count, 0], lines[:count, 1:] = loan.clusters, loan.digits.reshape(count, n_sums)
-            program = self._moves(model, self.upload(lines))
-        program.run(program.parts)
-
-    def _moves(self, model: Model, loan: Array | None) -> Program:
-        return Program(
-            self.runtime, moves, (model.starts, model.metric, model.max_iter),
-            model.centers, model.sums, lows_of(self.runtime, model), model.thresholds,
-            model.progress, model.journal, loan,
-        )  # fmt: skip
+    def move(self, model: Model, starved: bool = False) -> None:
+        lows = lows_of(self.runtime, model)
+        if moves not in model.workspace:
+            model.workspace[moves] = Program(
+                self.runtime, moves, (model.starts, model.metric, model.max_iter),
+                model.centers, model.sums, lows, model.thresholds, model.progress, model.journal,
+            )  # fmt: skip
+        program = model.workspace[moves]
+        program.run(program.parts[starved])
 
     def transform(self, points: Array, centers: Array, metric: int) -> Array:
         """[n_points, n_clusters]: Euclidean distances, not squared, or the angular ones."""

@@ -9,7 +9,9 @@ from flashkm_numba.gpu.kernels.survey import INFINITY_BITS
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Launch, Program, Runtime
 from flashkm_numba.gpu.sweep import sweeps
-from flashkm_numba.interface import Array, Backend, Indices, Model, Scattered, Strays
+from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Scattered, Strays
+
+_STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
 
 
 def lows_of(runtime: Runtime, model: Model) -> Array:
@@ -59,6 +61,8 @@ class GpuBlock:
         self._labels = labels
         self._sweeps: tuple[Model, Program] | None = None
         self._orders: skipping.Orders | None = None
+        self._relocation: Program | None = None
+        self._n_relocating = 0  # of the coming steps
 
     def forget(self) -> None:
         self.labels = None
@@ -104,13 +108,10 @@ class GpuBlock:
         program.run(program.parts.label)
 
     def measure(self, model: Model, distances: Array | None = None) -> Indices:
-        return self._measuring(model, distances).result()
-
-    def _measuring(self, model: Model, distances: Array | None) -> Program:
         return Program(
             self.runtime, passes.measure, (self.starts, model.starts, model.metric),
             *self._rows(model.metric), model.centers, self.labels, distances,
-        )  # fmt: skip
+        ).result()  # fmt: skip
 
     def sizes(self, model: Model) -> Indices:
         facts = self.starts, model.starts
@@ -118,10 +119,39 @@ class GpuBlock:
         return counts.astype(np.int64)
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
-        distances = self.runtime.xp.empty(self.n_rows, np.float64)
-        self._measuring(model, distances)
-        inputs = self.points, self.weights, self.labels, distances
-        return strays.find(self.runtime, self.starts, counts, *inputs)
+        wanted = np.zeros(len(self.starts) - 1, np.int32)
+        wanted[[*counts]] = [*counts.values()]
+        lines = Program(
+            self.runtime, strays.search, (self.starts, model.starts, model.metric),
+            *self._rows(model.metric), model.centers, self.labels, self.runtime.upload(wanted),
+        ).result()  # fmt: skip
+        return {
+            p: strays.as_strays(lines[model.starts[p] : model.starts[p + 1]], self.starts[p])
+            for p in counts
+        }
+
+    def lend(self, model: Model, loan: Loan) -> None:
+        Program(
+            self.runtime, strays.given_loan, (self.starts, model.starts),
+            *self._rows(model.metric), model.sums, lows_of(self.runtime, model),
+            self.runtime.upload(strays.as_lines(loan)),
+        )  # fmt: skip
+
+    def relocate(self, model: Model) -> None:
+        """This only queues launches, which pass over the problems that are not starved."""
+        self._n_relocating = _STEPS_THAT_RELOCATE
+        self._relocation = self._relocation or Program(
+            self.runtime, strays.relocation, (self.starts, model.starts, model.metric),
+            *self._rows(model.metric), model.centers, self.labels, model.progress, model.sums,
+            lows_of(self.runtime, model),
+        )  # fmt: skip
+        self._queue_relocation(model)
+
+    def _queue_relocation(self, model: Model) -> None:
+        assert self._relocation
+        self._relocation.run(self._relocation.parts.lend)
+        self.backend.move(model, starved=True)
+        self._relocation.run(self._relocation.parts.repay)
 
     def take(self, indices: Indices) -> Array:
         wanted = np.stack([np.searchsorted(self.starts, indices, "right") - 1, indices], axis=1)
@@ -153,6 +183,9 @@ class GpuBlock:
                 replay = self.runtime.replayable(step)
             replay()
             n_steps += 1
+            if self._n_relocating and self._sweeps:
+                self._n_relocating -= 1
+                self._queue_relocation(self._sweeps[0])
 
         return tended
 

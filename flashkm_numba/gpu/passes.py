@@ -10,7 +10,7 @@ from flashkm_numba.gpu.kernels.measure import lengths_kernel, measure_kernel
 from flashkm_numba.gpu.kernels.sort import count_labels
 from flashkm_numba.gpu.kernels.survey import survey_kernel
 from flashkm_numba.gpu.kernels.transform import TILE, transform_kernel
-from flashkm_numba.gpu.recipe import Recipe, Slot, call
+from flashkm_numba.gpu.recipe import Call, Recipe, Slot, call
 from flashkm_numba.gpu.rows import Rows, as_stored, storage_of
 from flashkm_numba.interface import Indices
 
@@ -30,8 +30,9 @@ def lengths(
 ) -> None:
     """Write what an angular metric needs to know of each row."""
     rows = Rows(recipe, starts, points, weights)
-    arguments = rows.points, rows.weights, rows.spans, metric, facts
-    recipe.setup.append(rows.by_spans(lengths_kernel(rows.storage, rows.slab), *arguments))
+    kernel, spans = lengths_kernel(rows.storage, rows.slab), rows.thread_spans()
+    arguments = rows.points, rows.weights, spans, metric, facts
+    recipe.setup.append(call(kernel, len(spans), THREADS, *arguments))
 
 
 def measure(
@@ -41,14 +42,24 @@ def measure(
     """See `interface.Source.measure`."""
     rows = Rows(recipe, starts, points, weights, facts)
     totals = recipe.zeros((len(starts) - 1, exact.TOTAL_LIMBS), np.int64)
+    table, outputs = recipe.table, (distances or recipe.empty(0, np.float64), totals)
     recipe.setup.append(
-        rows.by_spans(
-            measure_kernel(rows.storage, storage_of(centers), rows.slab, metric),
-            rows.points, rows.weights, rows.squared_lengths, rows.spans, centers,
-            recipe.table(center_starts), labels, distances or recipe.empty(0, np.float64), totals,
-        )
-    )  # fmt: skip
+        measuring(rows, table(center_starts), metric, centers, labels, table([1]), *outputs)
+    )
     return totals
+
+
+def measuring(
+    rows: Rows, center_starts: Slot, metric: int, centers: Slot, labels: Slot, wanted: Slot,
+    distances: Slot, totals: Slot,
+) -> Call:  # fmt: skip
+    """A launch of `kernels.measure.measure_kernel`."""
+    spans = rows.thread_spans()
+    return call(
+        measure_kernel(rows.storage, storage_of(centers), rows.slab, metric), len(spans), THREADS,
+        rows.points, rows.weights, rows.squared_lengths, spans, centers, center_starts, labels,
+        wanted, distances, totals,
+    )  # fmt: skip
 
 
 def count(recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot) -> Slot:

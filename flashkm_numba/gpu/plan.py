@@ -307,6 +307,11 @@ def moves_alone(n_centers: int, most_clusters: int, device: Device) -> bool:
     return n_centers * most_clusters <= (64 if device.small else 1 << 18)
 
 
+def stray_group(n_rows: int, n_centers: int) -> int:
+    """Rows under one leader: about as many leaders as there are rows in the winning groups."""
+    return max(32, min(2048, power_of_two(int(4 * (n_rows / n_centers) ** 0.5))))
+
+
 def burst(n_rows: int, n_features: int, n_clusters: int, device: Device) -> int:
     """Iterations between two waits: enough to hide the wait, and few enough for Ctrl-C."""
     work = n_rows * n_clusters * max(n_features, 64)

@@ -55,13 +55,19 @@ class Rows:
         )
         self.row_starts = recipe.table(starts)
         granule = THREADS if self.n_features <= 256 else 32
-        self.schedule = schedule.spans(starts, plan.span_blocks(recipe.device), granule)
-        self.spans = recipe.table(self.schedule)
+        self.spans = recipe.table(schedule.spans(starts, plan.span_blocks(recipe.device), granule))
         self.slab = min(16, max(4, plan.power_of_two(self.n_features)))
 
     def by_spans(self, kernel: object, *arguments: object) -> Call:
         """A launch with a block for each span."""
         return call(kernel, len(self.spans), THREADS, *arguments)
+
+    def thread_spans(self) -> Slot:
+        """Spans for a kernel that has a thread a row. Few rows are spread over the card."""
+        device = self.recipe.device
+        share = plan.power_of_two(self.count // device.n_multiprocessors)
+        granule = max(32, min(THREADS, share))
+        return self.recipe.table(schedule.spans(self.starts, plan.span_blocks(device), granule))
 
     def frame(self, shifted: bool) -> Frame:
         """A frame that the set-up finds."""

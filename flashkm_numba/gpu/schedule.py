@@ -45,7 +45,7 @@ def spans(row_starts: NDArray[np.int64], n_blocks: int, granule: int) -> NDArray
 
     Blocks that just miss a wave would wait for all of it, so a few problems get no more than that.
     """
-    counts, n_problems = np.diff(row_starts), len(row_starts) - 1
+    counts, n_problems = np.maximum(np.diff(row_starts), 1), len(row_starts) - 1
     n_full = n_blocks - n_problems + 1 if 2 * n_problems <= n_blocks else 2 * n_blocks
     n_pieces = -(-counts // -(-row_starts[-1] // n_full))
     return pieces(row_starts, granule * -(-counts // (n_pieces * granule)))

@@ -1,54 +1,116 @@
-"""The steps that find the rows farthest from their centers."""
+"""The steps that find the rows farthest from their centers, and lend them to empty clusters."""
+
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flashkm_numba.gpu import plan
-from flashkm_numba.gpu.kernels import farthest
-from flashkm_numba.gpu.kernels.common import THREADS
-from flashkm_numba.gpu.recipe import Recipe, Slot, call
+from flashkm_numba.gpu import passes, plan, schedule
+from flashkm_numba.gpu.kernels import loans
+from flashkm_numba.gpu.kernels.common import THREADS, Batch
+from flashkm_numba.gpu.kernels.farthest import lead_groups, pick_farthest
+from flashkm_numba.gpu.recipe import Call, Recipe, Slot, Steps, call
 from flashkm_numba.gpu.rows import Rows
-from flashkm_numba.gpu.runtime import Program, Runtime
-from flashkm_numba.interface import Array, Indices, Strays
+from flashkm_numba.gpu.update import sums_of
+from flashkm_numba.interface import Indices, Loan, Strays
 
 
-def _search(
-    recipe: Recipe, starts: Indices, n_places: int, points: Slot, weights: Slot | None,
-    labels: Slot, distances: Slot, requests: Slot,
-) -> Slot:  # fmt: skip
-    rows = Rows(recipe, starts, points, weights)
-    span_starts = recipe.table(np.searchsorted(rows.schedule[:, 0], np.arange(len(starts))))
-    leaders = recipe.empty((len(rows.spans), 2), np.float64)
-    result = recipe.zeros((n_places, farthest.FEATURES + rows.n_features), np.float64)
-    recipe.setup += (
-        rows.by_spans(farthest.lead_spans, rows.spans, distances, rows.weights, leaders),
+class Lending(NamedTuple):
+    lend: Steps
+    repay: Steps
+
+
+def _by_warps(rows: Rows, kernel: object, count: int, *arguments: object) -> Call:
+    threads = 32 if rows.recipe.device.small else THREADS
+    return call(kernel, plan.ceil_div(32 * count, threads), threads, *arguments)
+
+
+def _finding(
+    rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot, wanted: Slot,
+    takers: Slot,
+) -> tuple[list[Call], Slot]:  # fmt: skip
+    """The launches that write a loan of each problem's `wanted` farthest rows, and the loan."""
+    recipe, empty, table, n_centers = (
+        rows.recipe,
+        rows.recipe.empty,
+        rows.recipe.table,
+        len(centers),
+    )
+    size = plan.stray_group(rows.count, n_centers)
+    groups, starts = table(schedule.pieces(rows.starts, size)), table(center_starts)
+    distances, leaders = empty(rows.count, np.float64), empty(len(groups), np.float64)
+    picked, found = empty((2, n_centers), np.int32), empty(len(wanted), np.int32)
+    loan = empty((n_centers, loans.COLUMNS), np.float64)
+    totals = empty((0, 0), np.int64)
+    return [
+        passes.measuring(rows, starts, metric, centers, labels, wanted, distances, totals),
+        _by_warps(rows, lead_groups, len(groups), groups, wanted, rows.weights, distances, leaders),
         call(
-            farthest.farthest_kernel(rows.storage.dtype), len(requests), THREADS,
-            rows.points, rows.weights, labels, rows.spans, span_starts, requests, distances,
-            leaders, result,
+            pick_farthest, len(wanted), plan.update_blocks(len(wanted), recipe.device)[1],
+            rows.row_starts, table(schedule.piece_starts(rows.starts, size)), starts,
+            size.bit_length() - 1, wanted, distances, leaders, picked, found,
         ),
+        _by_warps(
+            rows, loans.write_loan, n_centers,
+            rows.row_starts, starts, table(schedule.owners(center_starts)), wanted, takers, found,
+            picked.lines()[1], distances, labels, rows.weights, loan,
+        ),
+    ], loan  # fmt: skip
+
+
+def _lending(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot, loan: Slot) -> Lending:
+    kernel, sums = loans.lend_kernel(rows.storage.dtype), sums_of(rows, center_starts, limbs, lows)
+    arguments = rows.points, rows.recipe.table(center_starts), loan, sums
+    return Lending(*(Steps([_by_warps(rows, kernel, len(loan), *arguments, s)]) for s in (1, -1)))
+
+
+def relocation(
+    recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, points: Slot,
+    weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot, progress: Slot,
+    limbs: Slot, lows: Slot,
+) -> Lending:  # fmt: skip
+    """The steps before and after the move of `Source.relocate`. They need nothing of the host."""
+    rows, table = Rows(recipe, starts, points, weights, facts), recipe.table(center_starts)
+    takers, wanted = recipe.empty(len(centers), np.int32), recipe.empty(len(progress), np.int32)
+    listing = call(
+        loans.list_takers, len(wanted), plan.update_blocks(len(wanted), recipe.device)[1],
+        limbs, Batch(table, table, progress), takers, wanted,
     )  # fmt: skip
-    return result
+    finding, loan = _finding(rows, center_starts, metric, centers, labels, wanted, takers)
+    lend, repay = _lending(rows, center_starts, limbs, lows, loan)
+    return Lending(Steps([listing, *finding, *lend]), repay)
 
 
-def find(
-    runtime: Runtime, starts: Indices, counts: dict[int, int], points: Array,
-    weights: Array | None, labels: Array, distances: Array,
-) -> dict[int, Strays]:  # fmt: skip
-    """See `interface.Source.strays`. This overwrites `distances`."""
-    ends = np.cumsum([*counts.values()])
-    requests = np.stack([[*counts], ends - [*counts.values()], ends], axis=1)
-    facts = starts, plan.power_of_two(int(ends[-1]))  # so that few recipes serve all counts
-    inputs = points, weights, labels, distances, runtime.upload(requests)
-    result = Program(runtime, _search, facts, *inputs).result()
-    strays = {}
-    for problem, first, end in requests.tolist():
-        found = result[first:end]
-        found = found[found[:, farthest.WEIGHT] > 0]
-        strays[problem] = Strays(
-            distances=found[:, farthest.DISTANCE],
-            indices=found[:, farthest.INDEX].astype(np.int64) - starts[problem],
-            labels=found[:, farthest.LABEL].astype(np.int64),
-            points=found[:, farthest.FEATURES :],
-            weights=found[:, farthest.WEIGHT],
-        )
-    return strays
+def search(
+    recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, points: Slot,
+    weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot, wanted: Slot,
+) -> Slot:  # fmt: skip
+    """A loan with no takers, for `Source.strays`."""
+    rows, no_takers = Rows(recipe, starts, points, weights, facts), recipe.empty(0, np.int32)
+    finding, loan = _finding(rows, center_starts, metric, centers, labels, wanted, no_takers)
+    recipe.setup += finding
+    return loan
+
+
+def as_strays(lines: NDArray[np.float64], first_row: int) -> Strays:
+    """One problem's lines of a `search`."""
+    lines = lines[lines[:, loans.ROW] >= 0]
+    rows, labels = lines[:, [loans.ROW, loans.DONOR]].astype(np.int64).T
+    return Strays(lines[:, loans.DISTANCE], rows - first_row, labels, lines[:, loans.WEIGHT])
+
+
+def given_loan(
+    recipe: Recipe, starts: Indices, center_starts: Indices, points: Slot, weights: Slot | None,
+    facts: Slot | None, limbs: Slot, lows: Slot, loan: Slot,
+) -> None:  # fmt: skip
+    """`Source.lend`, for a loan `as_lines`."""
+    rows = Rows(recipe, starts, points, weights, facts)
+    recipe.setup += _lending(rows, center_starts, limbs, lows, loan).lend
+
+
+def as_lines(loan: Loan) -> NDArray[np.float64]:
+    """The loan as kernels take it."""
+    lines = np.zeros((len(loan.rows), loans.COLUMNS))
+    columns = [loans.PROBLEM, loans.ROW, loans.DONOR, loans.TAKER]
+    lines[:, columns] = np.column_stack([loan.problems, loan.rows, loan.donors, loan.takers])
+    return lines

@@ -4,7 +4,6 @@ import numpy as np
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
-from flashkm_numba.gpu.kernels.centers import lend
 from flashkm_numba.gpu.kernels.changes import LINES, Changes
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starved, move_centers
@@ -16,6 +15,12 @@ from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.interface import Indices
 
 
+def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot) -> Sums:
+    """`Model.sums`, with what it takes to add these rows to them."""
+    owners = rows.recipe.table(schedule.owners(center_starts))
+    return Sums(limbs.flat(), limbs.shape[1], lows, owners, rows.factors, rows.masses)
+
+
 def update_steps(
     rows: Rows, center_starts: Indices, labels: Slot, progress: Slot, limbs: Slot, lows: Slot
 ) -> list[Step]:
@@ -23,8 +28,7 @@ def update_steps(
     recipe, empty, (n_centers, n_limbs, _) = rows.recipe, rows.recipe.empty, limbs.shape
     starts = recipe.table(center_starts)
     batch = Batch(starts, starts, progress)
-    owners = recipe.table(schedule.owners(center_starts))
-    sums = Sums(limbs.flat(), n_limbs, lows, owners, rows.factors, rows.masses)
+    sums = sums_of(rows, center_starts, limbs, lows)
     changes = Changes(labels, empty(rows.count, np.int32), empty((LINES, rows.count), np.int32))
     recipe.setup.append(Duplicate(changes.previous, labels))
     n_blocks, threads = plan.update_blocks(len(center_starts) - 1, recipe.device)
@@ -64,9 +68,9 @@ def update_steps(
 
 def moves(
     recipe: Recipe, starts: Indices, metric: int, max_iter: int, centers: Slot, limbs: Slot,
-    lows: Slot, thresholds: Slot, progress: Slot, journal: Slot, loan: Slot | None,
-) -> Steps:  # fmt: skip
-    """See `interface.Backend.move`; `kernels.centers.lend` has the form of the loan."""
+    lows: Slot, thresholds: Slot, progress: Slot, journal: Slot,
+) -> tuple[Steps, Steps]:  # fmt: skip
+    """`interface.Backend.move` for the running problems, and for the starved ones."""
     n_centers, owners = len(centers), recipe.table(schedule.owners(starts))
     ending = Ending(
         shifts=recipe.empty(n_centers, np.float64),
@@ -80,15 +84,14 @@ def moves(
     batch = Batch(table, table, progress)
     alone = plan.moves_alone(n_centers, schedule.longest(starts), recipe.device)
     arguments = limbs, lows, owners, batch, ending, centers, metric
-    state = rules.STARVED if loan else rules.RUNNING
-    steps = Steps([call(move_centers, n_centers, threads, *arguments, state, int(alone))])
-    if not alone:
-        steps.append(call(close_iterations, n_problems, 32, batch, ending, state))
-    if loan:
-        lent, repaid = (call(lend, len(loan), threads, limbs.flat(), loan, s) for s in (1, -1))
-        return Steps([lent, *steps, repaid])
-    if not alone:
-        steps.insert(
-            0, call(find_starved, plan.ceil_div(n_centers, 64), 64, limbs, owners, progress)
+
+    def moving(state: int) -> list[Step]:
+        move = call(move_centers, n_centers, threads, *arguments, state, int(alone))
+        return (
+            [move]
+            if alone
+            else [move, call(close_iterations, n_problems, 32, batch, ending, state)]
         )
-    return steps
+
+    look = call(find_starved, plan.ceil_div(n_centers, 64), 64, limbs, owners, progress)
+    return Steps([look] * (not alone) + moving(rules.RUNNING)), Steps(moving(rules.STARVED))

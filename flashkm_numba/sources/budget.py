@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from flashkm_numba.interface import STREAMING_BUFFERS, Backend
+from flashkm_numba.interface import STREAMING_BUFFERS, USUAL_LIMBS, Backend
 from flashkm_numba.sources.feeds import is_copied
 from flashkm_numba.validate import Rows
 
 _ALWAYS_FREE = 2**26  # a job this small is over before the system has said what is free
-_USUAL_LIMBS = 4  # the real number is known only once the rows have been surveyed
 _FEWEST_ROWS = 256
 _LABEL_BYTES = 4
 _CPU_CHUNK_BYTES = 48  # for each row; unlike a whole block, a chunk keeps no rounded copy
@@ -29,10 +28,11 @@ class Plan(NamedTuple):
     n_resident: int  # chunks whose rows stay on the GPU between passes
     labels_travel: bool  # with their chunks, for lack of room on the GPU
     spare_bytes: int  # what is left between passes
+    pooled_bytes: int = 0  # all that the job takes of a GPU, besides the resident chunks
 
 
 def plan_chunks(
-    rows: Rows, backend: Backend, n_centers: int, memory_limit: int | None
+    rows: Rows, backend: Backend, n_centers: int, memory_limit: int | None, n_limbs: int = 0
 ) -> Plan | None:
     """A plan that keeps within the limit, or None if all rows can be one block."""
     if issparse(rows.points):
@@ -41,7 +41,7 @@ def plan_chunks(
     on_host, row_bytes = isinstance(rows.points, np.ndarray), n_features * rows.points.itemsize
     uploads = on_host and backend.name != "cpu"
     copied_bytes = row_bytes * is_copied(rows.points, backend) + 8 * (rows.weights is not None)
-    model_bytes = n_centers * (8 * (_USUAL_LIMBS * (n_features + 1) + n_features) + 64)
+    model_bytes = n_centers * (8 * (max(n_limbs, USUAL_LIMBS) * (n_features + 1) + n_features) + 64)
     n_problems = len(rows.starts) - 1
     shortest = int(np.diff(rows.starts).min()) if n_problems > 1 else n_points
 
@@ -72,12 +72,14 @@ def plan_chunks(
     chunk_rows = bisect_right(range(1, wanted + 1), limit, key=needed)
     chunk_rows -= chunk_rows % fewest
     if not uploads:
-        return Plan(chunk_rows, 0, False, limit - model_bytes)
+        pooled_bytes = 0 if backend.name == "cpu" else limit + _LABEL_BYTES * n_points
+        return Plan(chunk_rows, 0, False, limit - model_bytes, pooled_bytes)
 
     room = limit - needed(chunk_rows)
     label_bytes = 2 * _LABEL_BYTES * n_points  # a restart's, and those of the best run so far
     labels_travel = label_bytes > room
     room -= 0 if labels_travel else label_bytes
     n_resident = min(room // (chunk_rows * copied_bytes), -(-n_points // chunk_rows))
-    room -= n_resident * chunk_rows * copied_bytes
-    return Plan(chunk_rows, n_resident, labels_travel, room + needed(chunk_rows) - model_bytes)
+    resident_bytes = n_resident * chunk_rows * copied_bytes
+    spare_bytes = room - resident_bytes + needed(chunk_rows) - model_bytes
+    return Plan(chunk_rows, n_resident, labels_travel, spare_bytes, limit - resident_bytes)

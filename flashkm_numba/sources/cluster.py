@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import arrays, rules
-from flashkm_numba.interface import Array, Indices, Model, Strays
+from flashkm_numba.interface import Array, Indices, Loan, Model, Strays
 from flashkm_numba.sources import tasks
 from flashkm_numba.sources.feeds import device_dtype
 from flashkm_numba.sources.graphs import Delayed, blocks_of, merged, opaque, persist_counting, task
@@ -72,6 +72,7 @@ class DaskSource(ChunkedSource):
     def forget(self) -> None:
         self._labels: list[Delayed] = self._nothing
         self._chain_length = 0
+        self._lent: tuple[Indices, Array] | None = None
         self._labeled_by: Any = None  # makes a job with the centers that gave the labels
 
     def close(self) -> None:
@@ -158,6 +159,14 @@ class DaskSource(ChunkedSource):
         found = self._ask(partial(tasks.strays, count=counts[0]), model)
         found = [task(shifted, *each) for each in zip(found, self._block_starts[:-1], strict=True)]
         return {0: self._total(partial(merge_strays, count=counts[0]), found)}
+
+    def lend(self, model: Model, loan: Loan) -> None:
+        """The rows come to the client once for both ways, since their blocks may be costly."""
+        if not len(loan.rows):
+            return
+        if self._lent is None or self._lent[0] is not loan.rows:
+            self._lent = loan.rows, self.take(loan.rows)
+        self._lend_copies(model, loan, self._lent[1])
 
     def take(self, indices: Indices) -> Array:
         rows = arrays.gathered(self._points[indices])

@@ -18,10 +18,10 @@ from flashkm_numba.validate import Rows
 
 @contextmanager
 def open_local(
-    rows: Rows, backend: Backend, center_starts: Indices, memory_limit: int | None
+    rows: Rows, backend: Backend, center_starts: Indices, memory_limit: int | None, n_limbs: int
 ) -> Iterator[Source]:
     """A source that keeps within the limit; None takes that from what is free."""
-    plan = budget.plan_chunks(rows, backend, int(center_starts[-1]), memory_limit)
+    plan = budget.plan_chunks(rows, backend, int(center_starts[-1]), memory_limit, n_limbs)
     if plan is None:
         weights = None if rows.weights is None else on_device(np.asarray(rows.weights), backend)
         yield backend.block(on_device(rows.points, backend), weights, rows.starts)

@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba.interface import Array, Backend, Indices, Model, Strays
+from flashkm_numba import relocation
+from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Strays
 from flashkm_numba.validate import Rows
 
 EMPTY_SURVEY = np.inf, 0.0, np.inf, 0.0
@@ -55,6 +56,17 @@ class ChunkedSource(ABC):
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
+
+    def relocate(self, model: Model) -> None:
+        relocation.relocate(self, model)  # type: ignore[arg-type]
+
+    def _lend_copies(self, model: Model, loan: Loan, points: Array) -> None:
+        """`Source.lend`, given the loan's rows where the back end can read them."""
+        first, end = int(loan.problems[0]), int(loan.problems[-1]) + 1
+        starts = np.searchsorted(loan.problems, np.arange(first, end + 1))
+        weights = self.backend.upload(loan.weights) if self.weighted else None
+        own = loan._replace(problems=loan.problems - first, rows=np.arange(len(points)))
+        self.backend.block(points, weights, starts).lend(model.part(slice(first, end)), own)
 
     @abstractmethod
     def plus_plus(

@@ -5,7 +5,6 @@ Sums are exact, so all chunks add into the same model, and the cuts leave no tra
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from flashkm_numba import arrays, exact, rules
 from flashkm_numba.grid import center_dtype
-from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source, Strays
+from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Source, Strays
 from flashkm_numba.sources.budget import Plan
 from flashkm_numba.sources.directions import plus_plus_by_angle
 from flashkm_numba.sources.feeds import Feed, InPlace, device_dtype, on_device
@@ -30,6 +29,8 @@ from flashkm_numba.weights import as_weights
 
 if TYPE_CHECKING:
     from flashkm_numba.sources.skipping import Skipper
+
+_POOL_UNIT = 512  # bytes; CuPy rounds sizes up to this
 
 
 class Chunk(NamedTuple):
@@ -50,16 +51,7 @@ class Chunk(NamedTuple):
         return slice(int(model.starts[self.problems.start]), int(model.starts[self.problems.stop]))
 
     def view(self, model: Model) -> Model:
-        """The model of just these problems. It shares its arrays with the whole."""
-        problems, centers = self.problems, self.centers(model)
-        return replace(
-            model,
-            centers=model.centers[centers],
-            starts=model.starts[problems.start : problems.stop + 1] - centers.start,
-            grid=Grid(model.grid.lows[problems], model.grid.n_limbs),
-            sums=model.sums[centers],
-            progress=model.progress[problems],
-        )
+        return model.part(self.problems)
 
 
 def _open_feed(rows: Rows, backend: Backend, chunks: list[slice], plan: Plan) -> Feed:
@@ -83,6 +75,9 @@ class StreamedSource(ChunkedSource):
         self._rows, self._points, self._plan = rows, rows.points, plan
         self._chunks = [Chunk.of(each, rows.starts) for each in ranges]
         self._feed = _open_feed(rows, backend, ranges, plan)
+        # CuPy's pool gets one block, and cuts all arrays from that. Given a block for each, it
+        # would put small arrays in idle large blocks, and then need those again.
+        backend.zeros((plan.pooled_bytes // _POOL_UNIT * _POOL_UNIT,), np.uint8)
         self._labels: Array = None  # until a pass needs them
         self._skipper: Skipper | None = None  # if the labels are its work
 
@@ -208,6 +203,13 @@ class StreamedSource(ChunkedSource):
 
         self._pass(work)
         return found
+
+    def lend(self, model: Model, loan: Loan) -> None:
+        """Between passes there is room for a chunk, or on the CPU for a part of the centers."""
+        step = min(self._plan.chunk_rows, -(-len(model.centers) // 4))
+        for first in range(0, len(loan.rows), step):
+            piece = Loan._make(column[first : first + step] for column in loan)
+            self._lend_copies(model, piece, self.take(piece.rows))
 
     def take(self, indices: Indices) -> Array:
         return on_device(self._points[indices], self.backend)

@@ -46,9 +46,10 @@ def run(job: Job, block: Array, weights: Array | None, labels: Array | None) -> 
             stored = np.broadcast_to(arrays.to_host(weights), n_points)
             weights = Weights(stored, job.weight_exponent)
         rows = Rows(validate.matrix(block, kind), np.array([0, n_points]), weights)
+        n_limbs = job.grid.n_limbs if job.grid else 0
         with (
             devices.backend_for(job.device, kind, rows.points, 0) as backend,
-            local.open_local(rows, backend, job.center_starts, job.memory_limit) as source,
+            local.open_local(rows, backend, job.center_starts, job.memory_limit, n_limbs) as source,
         ):
             model: Model | Rows = rows
             if job.centers is not None:

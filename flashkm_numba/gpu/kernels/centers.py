@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float64, uint32, uint64
+from numba import float64, uint64
 
 from flashkm_numba.bits import float64_bits
 from flashkm_numba.gpu.compat import cuda
@@ -38,12 +38,3 @@ def take_rows(points: Array, wanted: Array, taken: Array) -> None:
     place, feature = divmod(cuda.grid(1), taken.shape[1])
     if place < len(taken):
         taken[place, feature] = rows_of(points, wanted[place, 0])[wanted[place, 1], feature]
-
-
-@cuda.jit
-def lend(limbs: Array, loan: Array, sign: int) -> None:
-    """A block a line of the loan: a cluster, and then what to add to its sums, which are flat."""
-    line, n_sums, i = loan[cuda.blockIdx.x], loan.shape[1] - 1, uint32(cuda.threadIdx.x)
-    while i < n_sums:
-        cuda.atomic.add(limbs, line[0] * n_sums + i, sign * line[i + 1])
-        i = uint32(i + cuda.blockDim.x)

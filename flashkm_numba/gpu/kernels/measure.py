@@ -75,7 +75,10 @@ def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int
 
 @specialized
 def measure_kernel(storage: Storage, center_storage: Storage, slab: int, metric: int) -> Any:
-    """A block a span: each row's distance to its center, and their exact weighted total."""
+    """A block a span: each row's distance to its center, and their exact weighted total.
+
+    Either output may be empty. `wanted` has an entry for each problem, or one for all.
+    """
     sum_rows = _row_summer(
         storage, center_storage, slab, DIFFERENCES if metric == EUCLIDEAN else PRODUCTS
     )
@@ -84,9 +87,11 @@ def measure_kernel(storage: Storage, center_storage: Storage, slab: int, metric:
     @cuda.jit(launch_bounds=(THREADS, 3))
     def measure(
         points: Array, weights: Array, squared_lengths: Array, spans: Array, centers: Array,
-        center_starts: Array, labels: Array, distances: Array, totals: Array,
+        center_starts: Array, labels: Array, wanted: Array, distances: Array, totals: Array,
     ) -> None:  # fmt: skip
         problem, first, last = entry(spans, cuda.blockIdx.x)
+        if not per_row(wanted, problem):
+            return
         points = rows_of(points, problem)
         turntable = cuda.shared.array((THREADS, padded), float64)
         words = cuda.shared.array(_N_WORDS, uint32)
@@ -97,9 +102,9 @@ def measure_kernel(storage: Storage, center_storage: Storage, slab: int, metric:
             distance = sum_rows(points, warp_first, last, centers, center, turntable)
             if angular:
                 distance = angular_distance(metric, squared_lengths[row], distance)
-            if warp_first + cuda.laneid < last:
-                if len(distances):
-                    distances[row] = distance
+            if warp_first + cuda.laneid < last and len(distances):
+                distances[row] = distance
+            if warp_first + cuda.laneid < last and len(totals):
                 limb, bottom, middle, top = total_digits(product(per_row(weights, row), distance))
                 index = limb * _COPIES + cuda.laneid % _COPIES
                 add_wide(words, _N_SUMS, index, bottom)

@@ -27,7 +27,7 @@ class Ending(NamedTuple):
 
 
 @device
-def _is_empty(limbs: Array, center: int) -> bool:
+def is_empty(limbs: Array, center: int) -> bool:
     """A row takes out the very digits that it put in, so an empty cluster's are all zero."""
     digits = 0
     for limb in range(limbs.shape[1]):
@@ -39,7 +39,7 @@ def _is_empty(limbs: Array, center: int) -> bool:
 def find_starved(limbs: Array, owners: Array, progress: Array) -> None:
     """A thread a center. A cluster of no weight holds its problem up."""
     center = cuda.grid(1)
-    if center < len(owners) and _is_empty(limbs, center):
+    if center < len(owners) and is_empty(limbs, center):
         cuda.atomic.cas(progress, (owners[center], STATE), RUNNING, STARVED)
 
 
@@ -139,7 +139,7 @@ def move_centers(
         return
     starved, other = False, int32(thread)
     while alone and state == RUNNING and other < n_clusters:
-        starved |= _is_empty(limbs, base + other)
+        starved |= is_empty(limbs, base + other)
         other = int32(other + cuda.blockDim.x)
     starved = cuda.syncthreads_or(int32(starved)) != 0
     shift = 0.0 if starved else _move_center(limbs[center], lows[problem], angular, centers[center])
