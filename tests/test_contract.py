@@ -174,3 +174,12 @@ def test_the_checks_can_fail(cpu):
         contract.check_update(points, points[:4], centers * np.float32(1 + 1e-6))
     with pytest.raises(AssertionError, match="the inertia is"):
         contract.check_inertia(points, centers, labels, np.nextafter(model.inertia_, 0))
+
+
+def test_long_runs_of_the_largest_digits_do_not_overflow(real_target):
+    """On a GPU each block then adds over 2**16 rows to one entry of its private table."""
+    n_points = 3 * 10**7 if real_target.name == "cuda" else 10**6
+    points = np.full((n_points, 2), (2**29 - 1, 1 - 2**29), np.int32)
+    points[::1000] = 1
+    model = real_target.kmeans(init=points[:2], max_iter=1).fit(points)
+    np.testing.assert_array_equal(model.cluster_centers_, points[:2])

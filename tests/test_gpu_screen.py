@@ -198,6 +198,16 @@ def test_skipping(name, metric, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch):
+    monkeypatch.setattr(plan, "may_skip", lambda *_: True)
+    rng = np.random.default_rng(0)
+    middles = rng.uniform(-10, 10, (3000, 64)).astype(np.float32)
+    points = middles[rng.integers(3000, size=60_000)] + datasets.gaussian(60_000, 64)
+    with opened("own") as backend:
+        assert skipping_fit(backend, points, middles[:2400]) < 0.5
+
+
+@pytest.mark.gpu
 def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
     points, fits = datasets.photo_patches(100_000), []
     for may_skip in (True, False):

@@ -94,7 +94,7 @@ class GpuBlock:
         inputs = [*self._rows(model.metric), model.centers, self._labels]
         if model.grid.n_limbs:
             inputs += model.progress, model.sums, lows_of(self.runtime, model)
-            inputs += self._orders or ()
+            inputs += (self._orders.place_labels, self._orders.rows) if self._orders else ()
         return Program(
             self.runtime, sweeps, (self.starts, model.starts, model.metric, fresh), *inputs
         )
@@ -108,10 +108,13 @@ class GpuBlock:
         program.run(program.parts.label)
 
     def measure(self, model: Model, distances: Array | None = None) -> Indices:
+        return self._measuring(model, distances).result()
+
+    def _measuring(self, model: Model, distances: Array | None) -> Program:
         return Program(
             self.runtime, passes.measure, (self.starts, model.starts, model.metric),
             *self._rows(model.metric), model.centers, self.labels, distances,
-        ).result()  # fmt: skip
+        )  # fmt: skip
 
     def sizes(self, model: Model) -> Indices:
         facts = self.starts, model.starts
@@ -192,13 +195,17 @@ class GpuBlock:
     def tend(self) -> bool:
         """After a sweep, sort the rows by cluster if that pays. True if the program has changed."""
         assert self._sweeps
-        model = self._sweeps[0]
-        if self._orders:
-            self._orders.sort_rows(self.runtime, len(model.centers), self.labels)
+        model, program = self._sweeps
+        orders = self._orders or skipping.orders(program, model, self.points, self.labels)
+        if not orders:
             return False
-        if orders := skipping.orders(self._sweeps[1], model, self.points, self.labels):
+        distances = self.runtime.xp.empty(self.n_rows, np.float64)
+        self._measuring(model, distances)
+        orders.sort_rows(self.runtime, len(model.centers), self.labels, distances)
+        if is_new := orders is not self._orders:
+            del program, distances
             self.skip(model, orders)
-        return bool(orders)
+        return is_new
 
     def skip(self, model: Model, orders: skipping.Orders) -> None:
         """From now on, visit only the panels in reach."""

@@ -19,40 +19,49 @@ LOOKS = (2, 8, 32, 128)  # after these iterations, rows are sorted by cluster if
 _SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
 _MOST_IN_REACH = 0.2  # of the centers; a whole tile of rows reaches far more, panel by panel
 _FEWEST_ROWS_THAT_GAIN = 1 / 3
+_FAR = 6  # times the usual squared distance of a row that gains
 
 
 class Orders(NamedTuple):
     place_labels: Array  # int32: the label at each place in the panels; -1 for padding
-    rows: Array  # int32: the rows, by the places of their centers
+    rows: Array  # int32: the rows, by the places of their centers; the far ones come last
+    far: float = np.inf  # a row so far from its center would spoil a tile of near ones
 
-    def sort_rows(self, runtime: Runtime, n_clusters: int, labels: Array) -> None:
+    def sort_rows(self, runtime: Runtime, n_clusters: int, labels: Array, distances: Array) -> None:
         places = runtime.xp.argsort(self.place_labels[:n_clusters]).astype(np.int32)
-        self.rows[...] = runtime.xp.argsort(places[labels])
+        keys = places[labels] + (distances > self.far) * np.int32(n_clusters)
+        self.rows[...] = runtime.xp.argsort(keys)
 
 
 def orders(program: Program, model: Model, points: Array, labels: Array) -> Orders | None:
-    """Orders for the problem that this program of `sweep.sweeps` has swept, if they will pay."""
+    """Orders for the problem that this program of `sweep.sweeps` has swept, if they will pay.
+
+    The rows are not sorted yet.
+    """
     runtime, assignment = program.runtime, program.parts.assignment
     if not (
         program.parts.may_skip
         and program.fetch(assignment.panels.discounts)[0] == 0  # else clusters are wide and close
         and runtime.download(model.progress)[0, rules.STATE] in (rules.RUNNING, rules.STARVED)
-        and _is_clustered(runtime, model, points, labels)
     ):
+        return None
+    near = _distances_that_gain(runtime, model, points, labels)
+    if len(near) < _FEWEST_ROWS_THAT_GAIN * min(len(points), _SAMPLED_ROWS):
         return None
     place_labels = np.full(len(assignment.panels.labels), -1, np.int32)
     place_labels[: len(model.centers)] = _neighborly_order(runtime, model, assignment.screen.width)
-    found = Orders(runtime.upload(place_labels), runtime.xp.empty(len(points), np.int32))
-    found.sort_rows(runtime, len(model.centers), labels)
-    return found
+    far = np.inf if model.metric == rules.DOT else _FAR * float(np.median(near))
+    return Orders(runtime.upload(place_labels), runtime.xp.empty(len(points), np.int32), far)
 
 
 def _sample(array: Array, count: int) -> Array:
     return array[:: -(-len(array) // count)]
 
 
-def _is_clustered(runtime: Runtime, model: Model, points: Array, labels: Array) -> bool:
-    """Whether enough rows have few centers within twice their distance of their own center."""
+def _distances_that_gain(
+    runtime: Runtime, model: Model, points: Array, labels: Array
+) -> NDArray[np.float64]:
+    """Of the sampled rows that have few centers within twice their distance of their own center."""
     download = runtime.download
     points = download(_sample(points, _SAMPLED_ROWS)).astype(np.float64)
     own = download(model.centers[_sample(labels, _SAMPLED_ROWS)]).astype(np.float64)
@@ -65,20 +74,20 @@ def _is_clustered(runtime: Runtime, model: Model, points: Array, labels: Array) 
         products = np.einsum("ij,kj->ik", own, others)
         gaps = (own**2).sum(axis=1, keepdims=True) - 2 * products + (others**2).sum(axis=1)
         in_reach = (gaps <= 4 * radii).mean(axis=1)
-    return bool((in_reach < _MOST_IN_REACH).mean() >= _FEWEST_ROWS_THAT_GAIN)
+    return np.asarray(radii[in_reach < _MOST_IN_REACH, 0])
 
 
 def _neighborly_order(runtime: Runtime, model: Model, width: int) -> NDArray[np.int64]:
     """The labels in an order that puts neighbors in one panel: the leaves of a k-d tree."""
-    sketch = runtime.download(_sample(model.centers.T, _SAMPLED_FEATURES)).astype(np.float64)
+    sketch = runtime.download(_sample(model.centers.T, _SAMPLED_FEATURES))
+    sketch = np.ascontiguousarray(sketch, np.float64)
 
     def arrange(labels: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         if len(labels) <= width:
             return [labels]
-        coordinates = sketch[:, labels]
-        widest = np.ptp(coordinates, axis=1).argmax()
+        widest = np.ptp(sketch.take(_sample(labels, _SAMPLED_CENTERS), axis=1), axis=1).argmax()
         half = -(-len(labels) // (2 * width)) * width
-        labels = labels[np.argpartition(coordinates[widest], half)]
+        labels = labels[np.argpartition(sketch[widest].take(labels), half)]
         return arrange(labels[:half]) + arrange(labels[half:])
 
     return np.concatenate(arrange(np.arange(len(model.centers))))

@@ -13,13 +13,11 @@ from flashkm_numba.gpu.assign import (
     OnlyCenter,
     ScanAssignment,
 )
-from flashkm_numba.gpu.recipe import Fill, Recipe, Slot, Steps
+from flashkm_numba.gpu.recipe import Recipe, Slot, Steps
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.screening import ScreenedAssignment, SkippingAssignment
 from flashkm_numba.gpu.update import update_steps
 from flashkm_numba.interface import Indices
-
-_UNLABELED = 0xFF  # as every byte of an int32, -1
 
 
 class Sweeps(NamedTuple):
@@ -35,10 +33,7 @@ def sweeps(
     progress: Slot | None = None, limbs: Slot | None = None, lows: Slot | None = None,
     place_labels: Slot | None = None, row_order: Slot | None = None,
 ) -> Sweeps:  # fmt: skip
-    """Without the three inputs from `progress` on, it only labels. The last two make it skip.
-
-    `fresh` labels hold nothing yet, and count as -1.
-    """
+    """Without the three inputs from `progress` on, it only labels. The last two make it skip."""
     rows, n_problems = Rows(recipe, starts, points, weights, facts), len(starts) - 1
     shape = rows.count, rows.n_features, schedule.longest(center_starts)
     common = rows, center_starts, metric, centers, labels
@@ -63,7 +58,6 @@ def sweeps(
     all_running = np.full((n_problems, rules.PROGRESS_COLUMNS), rules.RUNNING)
     label, sweep = Steps(assignment.steps(recipe.table(all_running, np.int64))), Steps()
     if progress and limbs and lows:
-        recipe.setup += [Fill(labels, _UNLABELED)] * fresh
         sweep += assignment.steps(progress)
-        sweep += update_steps(rows, center_starts, labels, progress, limbs, lows)
+        sweep += update_steps(rows, center_starts, labels, progress, limbs, lows, fresh)
     return Sweeps(assignment, label, sweep, may_skip)

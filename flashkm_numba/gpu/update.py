@@ -10,9 +10,11 @@ from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starve
 from flashkm_numba.gpu.kernels.segments import Sums, segments_kernel, threads_per_run
 from flashkm_numba.gpu.kernels.sort import BUNDLE, Sort, place_buckets, place_moves
 from flashkm_numba.gpu.kernels.update import update_kernel
-from flashkm_numba.gpu.recipe import Duplicate, Recipe, Slot, Step, Steps, call
+from flashkm_numba.gpu.recipe import Duplicate, Fill, Recipe, Slot, Step, Steps, call
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.interface import Indices
+
+_UNLABELED = 0xFF  # as every byte of an int32, -1
 
 
 def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot) -> Sums:
@@ -22,15 +24,26 @@ def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot) -> Sums
 
 
 def update_steps(
-    rows: Rows, center_starts: Indices, labels: Slot, progress: Slot, limbs: Slot, lows: Slot
+    rows: Rows,
+    center_starts: Indices,
+    labels: Slot,
+    progress: Slot,
+    limbs: Slot,
+    lows: Slot,
+    fresh: bool,
 ) -> list[Step]:
-    """Move the rows whose labels have changed since the set-up, or since the last update."""
+    """Move the rows whose labels have changed since the set-up, or since the last update.
+
+    `fresh` labels hold nothing yet, and count as -1.
+    """
     recipe, empty, (n_centers, n_limbs, _) = rows.recipe, rows.recipe.empty, limbs.shape
     starts = recipe.table(center_starts)
     batch = Batch(starts, starts, progress)
     sums = sums_of(rows, center_starts, limbs, lows)
     changes = Changes(labels, empty(rows.count, np.int32), empty((LINES, rows.count), np.int32))
-    recipe.setup.append(Duplicate(changes.previous, labels))
+    recipe.setup.append(
+        Fill(changes.previous, _UNLABELED) if fresh else Duplicate(changes.previous, labels)
+    )
     n_blocks, threads = plan.update_blocks(len(center_starts) - 1, recipe.device)
     pieces = schedule.spans(rows.starts, n_blocks, 32)
     spans, span = recipe.table(pieces), int((pieces[:, 2] - pieces[:, 1]).max())

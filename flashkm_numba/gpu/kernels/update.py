@@ -6,9 +6,9 @@ a private table in shared memory if the sums fit in one, and else ranked for the
 
 from typing import Any
 
-from numba import float64, int32, uint32, uint64
+from numba import float64, int32, int64, uint32, uint64
 
-from flashkm_numba.exact import product, rounder, split
+from flashkm_numba.exact import LIMB_BITS, product, rounder, split
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.changes import NEW, OLD, ROW, Changes, list_changes
 from flashkm_numba.gpu.kernels.common import (
@@ -23,12 +23,32 @@ from flashkm_numba.gpu.kernels.common import (
 )
 from flashkm_numba.gpu.kernels.segments import Sums
 from flashkm_numba.gpu.kernels.sort import Sort, rank_moves
-from flashkm_numba.gpu.kernels.wide import add_wide, clear, read_wide
+from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
 
 _AHEAD = 4  # rows that a thread has in flight
+
+# Shared memory has quick atomics for 32 bits only, so a private table sums each half of a digit
+# apart. With no carry, no thread waits for an answer. A half has room for so many changes.
+_HALF_BITS = LIMB_BITS // 2
+_MOST_UNFLUSHED = 1 << 16
+
+
+@device
+def _flush(table: Array, count: int, limbs: Array, origin: int) -> None:
+    """A block empties its private table of `count` sums into those from `origin` on."""
+    cuda.syncthreads()
+    index = uint32(cuda.threadIdx.x)
+    while index < count:
+        upper = uint32(count + index)
+        total = (int64(int32(table[upper])) << _HALF_BITS) + int64(table[index])
+        table[index], table[upper] = 0, 0
+        if total:
+            cuda.atomic.add(limbs, uint64(origin + index), total)
+        index = uint32(index + cuda.blockDim.x)
+    cuda.syncthreads()
 
 
 @specialized
@@ -40,7 +60,8 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
     def add(sums: Sums, table: Array, origin: int, index: int, digit: int) -> None:
         """`origin` is where the problem's sums start, or minus their number if they are private."""
         if origin < 0:
-            add_wide(table, -origin, index, digit)
+            cuda.atomic.add(table, uint32(index), uint32(digit & (1 << _HALF_BITS) - 1))
+            cuda.atomic.add(table, uint32(index - origin), uint32(int32(digit) >> _HALF_BITS))
         else:
             cuda.atomic.add(sums.limbs, uint64(origin + index), digit)
 
@@ -52,10 +73,14 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         """One column of every `step`th change. The column after the features is the weight."""
         n_columns, weighs = uint32(points.shape[1] + 1), column == points.shape[1]
         terms, ends = cuda.local.array(_AHEAD, float64), cuda.local.array((_AHEAD, 2), int32)
+        rows = cuda.local.array(_AHEAD, int32)  # looked up a turn early
+        for i in range(_AHEAD):
+            rows[i] = lines[ROW, uint32(min(int32(change + i * step), int32(end - 1)))]
         while change < end:
             for i in range(_AHEAD):
                 at = uint32(min(int32(change + i * step), int32(end - 1)))
-                row, ends[i, 0], ends[i, 1] = lines[ROW, at], lines[OLD, at], lines[NEW, at]
+                row, ends[i, 0], ends[i, 1] = rows[i], lines[OLD, at], lines[NEW, at]
+                rows[i] = lines[ROW, uint32(min(int32(at + _AHEAD * step), int32(end - 1)))]
                 value = 1.0 if weighs else float64(read(points, row, column))
                 terms[i] = product(per_row(sums.masses if weighs else sums.factors, row), value)
             for i in range(_AHEAD):
@@ -118,13 +143,10 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         n_private = int32(n_clusters * pitch if many else 0)
         clear(table, 2 * n_private)
         origin = -n_private if many else base * pitch
-        spread_moves(points, changes.lines, first, end, sums, problem, table, origin)
-        cuda.syncthreads()
-        index = int32(thread)
-        while index < n_private:
-            total = read_wide(table, n_private, index)
-            if total:
-                cuda.atomic.add(sums.limbs, uint64(base * pitch + index), total)
-            index = int32(index + cuda.blockDim.x)
+        while first < end:
+            stop = int32(min(end, first + _MOST_UNFLUSHED))
+            spread_moves(points, changes.lines, first, stop, sums, problem, table, origin)
+            _flush(table, n_private, sums.limbs, base * pitch)
+            first = stop
 
     return update
