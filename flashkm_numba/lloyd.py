@@ -13,7 +13,8 @@ from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source
 MOST_PROBLEMS_WITH_HISTORY = 64
 
 # Iterations that are queued behind a problem's last, or behind a starved one, are wasted.
-_FIRST_BURST, _WARY_BURST = 6, 4
+_FIRST_BURST, _STARVED_BURST = 3, 4
+_CALM = 1 / 500  # with fewer of the labels changing, a fit may stop soon
 
 
 @dataclass
@@ -110,37 +111,42 @@ def run(
     step = source.replayable(iterate)
     history: list[list[list[float]]] = [[] for _ in model.starts[1:]] if keep_history else []
     longest_burst = min(source.burst(model), rules.JOURNAL_LENGTH)
-    burst, n_left, n_going = min(_FIRST_BURST, longest_burst), model.max_iter, len(model.starts) - 1
-    starved = relocated = False
+    burst = longest_burst if backend.name == "cpu" else _FIRST_BURST  # the CPU wastes nothing
+    n_steps = _next_burst(burst, longest_burst, model.max_iter)
+    starved = False
     n_unread = 0  # the most entries that a journal can have gained since it was read
-    while n_left:
-        n_steps = min(burst, n_left)
+    while True:
         if starved:
             source.relocate(model)
         for _ in range(n_steps - starved):
             step()
         progress = backend.download(model.progress)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
-        relocated, starved = relocated or starved, rules.STARVED in state
+        starved = rules.STARVED in state
         if watch and not starved:
             watch(model, n_iter)
-        going = n_iter[state <= rules.STARVED]
-        n_left = model.max_iter - int(going.min()) if going.size else 0
-        # Empty clusters come in runs, and mostly in data that settles soon.
-        is_wary = starved or 2 * going.size < n_going
-        burst = min(_WARY_BURST if is_wary else (2 if relocated else 8) * burst, longest_burst)
-        n_going = going.size
         n_unread += n_steps * keep_history
-        if n_unread and n_left and n_unread + min(burst, n_left) > rules.JOURNAL_LENGTH:
+        going = n_iter[state <= rules.STARVED]
+        if not going.size:
+            break
+        is_calm = progress[:, rules.LAST_CHANGED].sum() < _CALM * source.starts[-1]
+        burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
+        n_steps = _next_burst(burst, longest_burst, model.max_iter - int(going.min()))
+        if n_unread + n_steps > rules.JOURNAL_LENGTH:
             _extend_history(history, backend, model, n_iter)
             n_unread = 0
     still = state == rules.STILL
-    if relocated or not still.all():  # else the same sums gave the same centers again
+    if not still.all():
         source.label(model)
     converged, inertias = still | (state == rules.CONVERGED), inertia(source, model)
     if keep_history:
         _extend_history(history, backend, model, n_iter)
     return Fit(model, source.labels, inertias, n_iter, converged, history)
+
+
+def _next_burst(wanted: int, longest: int, n_left: int) -> int:
+    """A few iterations at the end are not worth another wait."""
+    return min(n_left if n_left <= 2 * wanted else wanted, longest)
 
 
 def _extend_history(

@@ -20,11 +20,11 @@ RUNNING = 0
 STARVED = 1  # a cluster is empty: the centers stay until the Lloyd loop has relocated rows
 CONVERGED = 2
 EXHAUSTED = 3  # stopped by max_iter
-STILL = 4  # converged with no label changed
+STILL = 4  # converged with no label changed and no row lent, so no center has moved
 
 # The columns of `Model.progress`, which has one row a problem.
-STATE, N_ITER, N_CHANGED = 0, 1, 2
-PROGRESS_COLUMNS = 3
+STATE, N_ITER, N_CHANGED, LAST_CHANGED = range(4)  # the last is of the last finished iteration
+PROGRESS_COLUMNS = 4
 
 JOURNAL_LENGTH = 32  # the most iterations that may pass between two looks at the progress
 SEED_RUN = 256  # rows that k-means++ sums together
@@ -46,13 +46,14 @@ def close_iteration(
     n_iter = progress[N_ITER] + 1
     state = RUNNING
     if progress[N_CHANGED] == 0:
-        state = STILL
+        state = CONVERGED if progress[STATE] == STARVED else STILL
     elif shift <= threshold:
         state = CONVERGED
     elif n_iter >= max_iter:
         state = EXHAUSTED
     progress[STATE] = state
     progress[N_ITER] = n_iter
+    progress[LAST_CHANGED] = progress[N_CHANGED]
     progress[N_CHANGED] = 0
 
 

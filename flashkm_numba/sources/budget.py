@@ -37,8 +37,10 @@ def plan_chunks(
     """A plan that keeps within the limit, or None if all rows can be one block."""
     if issparse(rows.points):
         return None
-    n_points, n_features = rows.points.shape
-    on_host, row_bytes = isinstance(rows.points, np.ndarray), n_features * rows.points.itemsize
+    (n_points, n_features), on_host = rows.points.shape, isinstance(rows.points, np.ndarray)
+    if memory_limit is None and not on_host and n_points <= backend.most_rows:
+        return None
+    row_bytes = n_features * rows.points.itemsize
     uploads = on_host and backend.name != "cpu"
     copied_bytes = row_bytes * is_copied(rows.points, backend) + 8 * (rows.weights is not None)
     model_bytes = n_centers * (8 * (max(n_limbs, USUAL_LIMBS) * (n_features + 1) + n_features) + 64)
@@ -55,7 +57,7 @@ def plan_chunks(
         return model_bytes + block_bytes + n_copies * n_rows * (copied_bytes + _LABEL_BYTES)
 
     whole = needed(n_points, is_chunk=False) if n_points <= backend.most_rows else np.inf
-    if memory_limit is None and whole <= (_ALWAYS_FREE if on_host else 2**63):
+    if memory_limit is None and whole <= _ALWAYS_FREE:
         return None
     limit = backend.free_bytes() if memory_limit is None else int(min(memory_limit, 2**62))
     if whole <= limit:

@@ -20,6 +20,7 @@ from flashkm_numba.gpu.kernels.common import (
     entry,
     per_row,
     quad_reader,
+    reader,
     specialized,
 )
 from flashkm_numba.gpu.kernels.warp import ALL_LANES
@@ -35,35 +36,48 @@ _N_WORDS = 2 * _N_SUMS
 
 
 @cache
+def _run_reader(storage: Storage, run: int) -> Any:
+    """`quad_reader`, or the like for one element. Four loads a lane would each span many rows."""
+    read = reader(storage.dtype)
+
+    @device
+    def read1(points: Array, row: int, feature: int) -> tuple[Any]:
+        return (read(points, row, min(uint32(feature), uint32(points.shape[1] - 1))),)
+
+    return read1 if run == 1 else quad_reader(storage)
+
+
+@cache
 def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int) -> Any:
     """`sum_rows`: lane l gets the sum for row `first + l`, whose center it passes in."""
-    read4, read_center4 = quad_reader(storage), quad_reader(center_storage)
-    team = slab // 4  # lanes a row, and so steps a slab
+    run = 4 if storage.aligned else 1  # features that a lane reads at once
+    read, read_center = _run_reader(storage, run), _run_reader(center_storage, run)
+    team = slab // run  # lanes a row, and so steps a slab
     squares = terms == SQUARES
 
     @device
     def sum_rows(
         points: Array, first: int, last: int, centers: Array, center: int, turntable: Array
     ) -> float:
-        slab_terms = cuda.local.array((team, 4), float64)
+        slab_terms = cuda.local.array((team, run), float64)
+        place, column = int32(cuda.laneid // team), int32(run * (cuda.laneid % team))
         its_centers = cuda.local.array(team, uint32)
-        place, column = int32(cuda.laneid // team), int32(4 * (cuda.laneid % team))
         for step in range(team):
             its_centers[step] = cuda.shfl_sync(ALL_LANES, center, step * (32 // team) + place)
         total = 0.0
         for slab_first in range(0, points.shape[1], slab):
             feature = slab_first + column
             for step in range(team):
-                quad = read4(points, min(first + step * (32 // team) + place, last - 1), feature)
-                other = quad if squares else read_center4(centers, its_centers[step], feature)
-                for j in range(4):
-                    x, c = float64(quad[j]), float64(other[j])
+                xs = read(points, min(first + step * (32 // team) + place, last - 1), feature)
+                cs = xs if squares else read_center(centers, its_centers[step], feature)
+                for j in range(run):
+                    x, c = float64(xs[j]), float64(cs[j])
                     term = product(x - c, x - c) if terms == DIFFERENCES else product(x, c)
                     slab_terms[step, j] = term if feature + j < points.shape[1] else 0.0
             for step in range(team):
-                owner = uint32((cuda.threadIdx.x & -32) + step * (32 // team) + place)
-                for j in range(4):
-                    turntable[owner, uint32(column + j)] = slab_terms[step, j]
+                line = uint32((cuda.threadIdx.x & -32) + step * (32 // team) + place)
+                for j in range(run):
+                    turntable[line, uint32(column + j)] = slab_terms[step, j]
             cuda.syncwarp()
             for i in range(slab):
                 total += turntable[uint32(cuda.threadIdx.x), i]

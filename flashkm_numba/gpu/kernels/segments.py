@@ -40,6 +40,14 @@ def threads_per_run(n_features: int) -> int:
 
 
 @device
+def set_magics(magics: Array, sums: Sums, problem: int) -> None:
+    """Each limb's `exact.rounder`: a line for the features, and one for the weights."""
+    for kind in range(2):
+        for limb in range(magics.shape[1]):
+            magics[kind, limb] = rounder(sums.lows[uint32(problem), kind], limb)
+
+
+@device
 def _row_of(moves: Any, move: int) -> int:
     """Padding stands for the bundle's first row, since others may be another problem's."""
     return uint32(abs(move if move else moves[0]) - 1)
@@ -128,9 +136,8 @@ def segments_kernel(storage: Storage, most_limbs: int) -> Any:
             if fresh:
                 problem = uint32(sums.owners[uint32(cluster)])
                 rows = rows_of(points, problem)
+                set_magics(magics, sums, problem)
                 for limb in range(most_limbs):
-                    for kind in range(2):
-                        magics[kind, limb] = rounder(sums.lows[problem, kind], limb)
                     for j in range(_LINES):
                         totals[j, limb] = 0
             # The next bundle is looked up first, so that its rows need not wait for that.

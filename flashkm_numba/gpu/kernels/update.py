@@ -6,13 +6,14 @@ a private table in shared memory if the sums fit in one, and else ranked for the
 
 from typing import Any
 
-from numba import float64, int32, int64, uint32, uint64
+from numba import float32, float64, int32, int64, uint32, uint64
 
-from flashkm_numba.exact import LIMB_BITS, product, rounder, split
+from flashkm_numba.exact import LIMB_BITS, product, split
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.changes import NEW, OLD, ROW, Changes, list_changes
 from flashkm_numba.gpu.kernels.common import (
     Batch,
+    Storage,
     device,
     entry,
     is_running,
@@ -21,14 +22,15 @@ from flashkm_numba.gpu.kernels.common import (
     specialized,
     stretch,
 )
-from flashkm_numba.gpu.kernels.segments import Sums
+from flashkm_numba.gpu.kernels.segments import Sums, set_magics
 from flashkm_numba.gpu.kernels.sort import Sort, rank_moves
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
 
-_AHEAD = 4  # rows that a thread has in flight
+_SHARE = 4  # columns of a row that a thread takes, which repays looking the row up
+_FEWEST_ACROSS = 8  # threads a row, so that global atomics come in runs
 
 # Shared memory has quick atomics for 32 bits only, so a private table sums each half of a digit
 # apart. With no carry, no thread waits for an answer. A half has room for so many changes.
@@ -54,7 +56,7 @@ def _flush(table: Array, count: int, limbs: Array, origin: int) -> None:
 @specialized
 def update_kernel(dtype: str, most_limbs: int) -> Any:
     """A block a span. Its shared memory is the private table, or else the sort's histogram."""
-    read = reader(dtype)
+    read, element = reader(dtype), float32 if Storage(dtype, False).narrow else float64
 
     @device
     def add(sums: Sums, table: Array, origin: int, index: int, digit: int) -> None:
@@ -66,56 +68,58 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
             cuda.atomic.add(sums.limbs, uint64(origin + index), digit)
 
     @device
-    def move_column(
-        points: Array, lines: Array, change: int, end: int, step: int, column: int, low: int,
+    def move_columns(
+        points: Array, lines: Array, change: int, end: int, step: int, columns: Array, problem: int,
         sums: Sums, table: Array, origin: int,
     ) -> None:  # fmt: skip
-        """One column of every `step`th change. The column after the features is the weight."""
-        n_columns, weighs = uint32(points.shape[1] + 1), column == points.shape[1]
-        terms, ends = cuda.local.array(_AHEAD, float64), cuda.local.array((_AHEAD, 2), int32)
-        rows = cuda.local.array(_AHEAD, int32)  # looked up a turn early
-        for i in range(_AHEAD):
-            rows[i] = lines[ROW, uint32(min(int32(change + i * step), int32(end - 1)))]
+        """These columns of every `step`th change. The column after the features is the weight."""
+        n_features, values = uint32(points.shape[1]), cuda.local.array(_SHARE, element)
+        n_columns = uint32(n_features + 1)
+        magics = cuda.local.array((2, most_limbs), float64)
+        set_magics(magics, sums, problem)
+        following = lines[ROW, uint32(min(change, int32(end - 1)))]
         while change < end:
-            for i in range(_AHEAD):
-                at = uint32(min(int32(change + i * step), int32(end - 1)))
-                row, ends[i, 0], ends[i, 1] = rows[i], lines[OLD, at], lines[NEW, at]
-                rows[i] = lines[ROW, uint32(min(int32(at + _AHEAD * step), int32(end - 1)))]
-                value = 1.0 if weighs else float64(read(points, row, column))
-                terms[i] = product(per_row(sums.masses if weighs else sums.factors, row), value)
-            for i in range(_AHEAD):
-                rest, old, new = terms[i] if change < end else 0.0, ends[i, 0], ends[i, 1]
+            row, old, new = following, lines[OLD, uint32(change)], lines[NEW, uint32(change)]
+            change = int32(change + step)
+            following = lines[ROW, uint32(min(change, int32(end - 1)))]
+            for j in range(_SHARE):
+                values[j] = read(points, row, min(columns[j], uint32(n_features - 1)))
+            factor, mass = per_row(sums.factors, row), per_row(sums.masses, row)
+            for j in range(_SHARE):
+                if columns[j] > n_features:
+                    continue
+                weighs = columns[j] == n_features
+                rest = mass if weighs else product(factor, float64(values[j]))
                 for limb in range(most_limbs - 1, -1, -1):
-                    digit, rest = split(rest, rounder(low, limb))
-                    if digit:
-                        into = uint32(new * sums.n_limbs + limb) * n_columns + column
+                    digit, rest = split(rest, magics[1, limb] if weighs else magics[0, limb])
+                    if int32(digit):
+                        into = uint32(new * sums.n_limbs + limb) * n_columns + columns[j]
                         add(sums, table, origin, into, digit)
                         if old >= 0:
-                            out_of = uint32(old * sums.n_limbs + limb) * n_columns + column
+                            out_of = uint32(old * sums.n_limbs + limb) * n_columns + columns[j]
                             add(sums, table, origin, out_of, -digit)
-                change = int32(change + step)
 
     @device
     def spread_moves(
         points: Array, lines: Array, first: int, end: int, sums: Sums, problem: int, table: Array,
         origin: int,
     ) -> None:  # fmt: skip
-        """Neighboring threads take neighboring features. Then each takes whole rows' weights."""
-        n_features, thread = int32(points.shape[1]), uint32(cuda.threadIdx.x)
-        across = uint32(min(n_features, cuda.blockDim.x))
+        """Neighboring threads take neighboring columns.
+
+        Neighboring rows take theirs in different orders, so that a warp's lanes seldom meet.
+        """
+        n_columns, columns = points.shape[1] + 1, cuda.local.array(_SHARE, uint32)
+        fewest = 1 if origin < 0 else min(n_columns, _FEWEST_ACROSS)
+        needed = uint32(max((n_columns + _SHARE - 1) // _SHARE, fewest))
+        across = uint32(min(needed, cuda.blockDim.x))
         step = int32(uint32(cuda.blockDim.x) // across)
-        line, column = int32(thread // across), int32(thread % across)
-        column = column if line < step else n_features
-        while True:
-            weighs = column >= n_features
-            if weighs:
-                line, step, column = int32(thread), int32(cuda.blockDim.x), n_features
-            low = sums.lows[uint32(problem), uint32(weighs)]
+        line, member = divmod(uint32(cuda.threadIdx.x), across)
+        while line < step and member < needed:
+            for j in range(_SHARE):
+                columns[j] = member + needed * ((j + line * (origin < 0)) % _SHARE)
             change = int32(first + line)
-            move_column(points, lines, change, end, step, uint32(column), low, sums, table, origin)
-            if weighs:
-                return
-            column = int32(column + across)
+            move_columns(points, lines, change, end, step, columns, problem, sums, table, origin)
+            member = uint32(member + across)
 
     @cuda.jit(launch_bounds=1024)
     def update(
