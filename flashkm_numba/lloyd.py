@@ -146,7 +146,7 @@ def run(
 
 def _next_burst(wanted: int, longest: int, n_left: int) -> int:
     """A few iterations at the end are not worth another wait."""
-    return min(n_left if n_left <= 2 * wanted else wanted, longest)
+    return min(n_left if n_left <= wanted + 2 else wanted, longest)
 
 
 def _extend_history(

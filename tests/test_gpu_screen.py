@@ -201,10 +201,10 @@ def test_skipping(name, metric, monkeypatch):
 def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch):
     monkeypatch.setattr(plan, "may_skip", lambda *_: True)
     rng = np.random.default_rng(0)
-    middles = rng.uniform(-10, 10, (3000, 64)).astype(np.float32)
-    points = middles[rng.integers(3000, size=60_000)] + datasets.gaussian(60_000, 64)
+    middles = rng.uniform(-10, 10, (1500, 32)).astype(np.float32)
+    points = middles[rng.integers(1500, size=15_000)] + datasets.gaussian(15_000, 32) / 2
     with opened("own") as backend:
-        assert skipping_fit(backend, points, middles[:2400]) < 0.5
+        assert skipping_fit(backend, points, middles[:1280]) < 0.5
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
-from flashkm_numba.gpu.kernels.warp import reserve
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, reserve
 from flashkm_numba.interface import Array
 
 _LOOKS = 8  # rows that a thread has in flight
@@ -30,20 +30,23 @@ def list_changes(changes: Changes, first: int, last: int) -> int:
     cuda.syncthreads()
     own = int32(first + _LOOKS * (cuda.threadIdx.x & -32) + cuda.laneid)
     while own - cuda.laneid < last:
-        found = 0
         for i in range(_LOOKS):
             row = uint32(own + 32 * i)
             new[i], old[i] = 0, 0
             if row < last:
                 new[i], old[i] = changes.labels[row], changes.previous[row]
+        count = int32(0)
         for i in range(_LOOKS):
-            found |= int32(new[i] != old[i]) << i
-        place = uint32(reserve(end, 0, cuda.popc(uint32(found))))
-        for i in range(_LOOKS):
-            if found >> i & 1:
+            count = int32(count + (new[i] != old[i]))
+        place = cuda.shfl_sync(ALL_LANES, reserve(end, 0, count), 0)
+        for i in range(_LOOKS):  # neighbors write to neighboring places
+            movers = uint32(cuda.ballot_sync(ALL_LANES, new[i] != old[i]))
+            if new[i] != old[i]:
                 row, lines = uint32(own + 32 * i), changes.lines
-                lines[ROW, place], lines[OLD, place], lines[NEW, place] = row, old[i], new[i]
-                changes.previous[row], place = new[i], uint32(place + 1)
+                at = uint32(place + cuda.popc(uint32(movers & (1 << cuda.laneid) - 1)))
+                lines[ROW, at], lines[OLD, at], lines[NEW, at] = row, old[i], new[i]
+                changes.previous[row] = new[i]
+            place = int32(place + cuda.popc(movers))
         own = int32(own + _LOOKS * cuda.blockDim.x)
     cuda.syncthreads()
     return end[0]
