@@ -298,7 +298,7 @@ def filling_blocks(device: Device) -> int:
 
 def move_threads(n_centers: int, n_features: int, device: Device) -> int:
     """Threads for one center: a warp, or more where that would leave the card idle."""
-    idle = 2048 * device.n_multiprocessors // n_centers
+    idle = 640 * device.n_multiprocessors // n_centers  # at most doubled below: still one wave
     return max(32, min(64 if device.small else 256, power_of_two(min(idle, n_features))))
 
 

@@ -30,7 +30,7 @@ from flashkm_numba.interface import Array
 from flashkm_numba.rules import EUCLIDEAN, angular_distance, pull
 
 DIFFERENCES, PRODUCTS, SQUARES = 0, 1, 2
-_AHEAD = 32  # features
+_AHEAD = 32  # features, for lanes whose loads are too small to keep memory busy
 _COPIES = 16  # of a block's total, so that lanes seldom meet at one word
 _N_SUMS = TOTAL_LIMBS * _COPIES
 _N_WORDS = 2 * _N_SUMS
@@ -55,7 +55,6 @@ def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int
     read, read_center = _run_reader(storage, run), _run_reader(center_storage, run)
     team = slab // run  # lanes a row, and so steps a slab
     squares = terms == SQUARES
-    longest = 128 if storage.aligned else 0  # rows that need no prefetch
 
     @device
     def sum_rows(
@@ -69,7 +68,7 @@ def _row_summer(storage: Storage, center_storage: Storage, slab: int, terms: int
         total = 0.0
         for slab_first in range(0, points.shape[1], slab):
             feature, ahead = slab_first + column, uint32(slab_first + _AHEAD)
-            if slab_first % _AHEAD == 0 and ahead < points.shape[1] and points.shape[1] > longest:
+            if run == 1 and slab_first % _AHEAD == 0 and ahead < points.shape[1]:
                 prefetch(points, (uint32(min(first + cuda.laneid, last - 1)), ahead))
                 if not squares:
                     prefetch(centers, (uint32(center), ahead))
