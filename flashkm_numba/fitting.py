@@ -100,6 +100,10 @@ class _Fitter:
 def _open_fitter(rows: Rows, backend: Backend, settings: Settings) -> Iterator[_Fitter]:
     """Values of a very wide range take more room for their sums than a source sets aside."""
     starts, limit = settings.starts, settings.memory_limit
+    if backend.name == "cpu" and limit is None:
+        from flashkm_numba.cpu.reorder import by_rows
+
+        rows = rows._replace(points=by_rows(rows.points))
     with sources.open_source(rows, backend, starts, limit) as source:
         grid = choose_grid(source, settings.metric)
         if sources.has_room(rows, source, int(starts[-1]), limit, grid.n_limbs):

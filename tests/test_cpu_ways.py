@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from flashkm_numba import KMeans, batched_kmeans, rules
-from flashkm_numba.cpu import dense, few, labeler
+from flashkm_numba.cpu import dense, few, labeler, reorder
 from flashkm_numba.cpu.dense import DenseBlock
 from reference import contract, datasets, oracle
 from tests.test_cpu_backend import LAYOUTS, block_of, model_of
@@ -32,6 +32,43 @@ def test_labels_between_centers_are_exact(way, drawn, wobble, dtypes):
         block = block_of(points)
         block.label(model_of(centers))
     contract.check_labels(points, centers, block.labels)
+
+
+@settings(max_examples=200)
+@given(
+    st.integers(0, 2**32),
+    st.integers(64, 200),
+    st.integers(2, 6),
+    WOBBLES,
+    st.sampled_from(["ff", "dd", "fd", "df"]),
+    st.sampled_from([(1, 0), (1, 1e4), (1e-22, 0), (1e18, 0)]),
+    st.sampled_from(["euclidean", "cosine"]),
+)
+def test_long_rows_between_a_few_centers(seed, n_features, count, wobble, dtypes, frame, metric):
+    """These are compared lengthwise. Every feature must count, and only once."""
+    rng = np.random.default_rng(seed)
+    centers = rng.normal(size=(count, n_features)) * frame[0] + frame[1]
+    centers = (centers if metric == "euclidean" else unit(centers)).astype(dtypes[1])
+    points = between(rng, centers.astype(np.float64), 101, wobble).astype(dtypes[0])
+    with taking("direct"):
+        block = block_of(points)
+        block.label(model_of(centers, rules.METRICS[metric]))
+    contract.check_labels(points, centers, block.labels, metric)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_features", [16, 21, 133])
+def test_columns_are_copied_to_rows_and_give_the_same_fit(dtype, n_features):
+    points = datasets.gaussian(1003, n_features, dtype) + np.arange(1003, dtype=dtype)[:, None] % 3
+    for stored in np.asfortranarray(points), np.repeat(points, 2, axis=1)[:, ::2]:
+        assert reorder.by_rows(stored).flags.c_contiguous
+        np.testing.assert_array_equal(reorder.by_rows(stored), points, strict=True)
+        model = fit_quietly(stored, n_clusters=4, device="cpu")
+        contract.check_fit(points, model)
+        with taking("screen"):
+            contract.check_same_bits(model, fit_quietly(points, n_clusters=4, device="cpu"))
+    large = np.zeros((reorder.MOST_BYTES // 64 + 1, 16), np.float32, order="F")
+    assert reorder.by_rows(large) is large
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -67,14 +104,15 @@ def test_every_layout_is_labeled_and_surveyed(way, dtype):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_bad_rows_may_be_labeled_before_they_are_surveyed(way, bad, dtype):
-    points = datasets.gaussian(2100, 10, dtype)
-    centers = points[:7].copy()
+@pytest.mark.parametrize("n_features", [10, 130])
+def test_bad_rows_may_be_labeled_before_they_are_surveyed(way, bad, dtype, n_features):
+    points = datasets.gaussian(2100, n_features, dtype)
+    centers = points[:5].copy()
     points[1500, 4] = points[-1] = bad
     with taking(way):
         block = block_of(points)
         block.label(model_of(centers))
-    assert set(block.labels.tolist()) == set(range(7))
+    assert set(block.labels.tolist()) == set(range(5))
     np.testing.assert_equal(block.survey()[0, 1], bad)
 
 

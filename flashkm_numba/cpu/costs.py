@@ -1,11 +1,13 @@
 """Rough counts of the cycles that one row takes, by which a way to label is chosen."""
 
+from flashkm_numba.cpu import lengthwise
 from flashkm_numba.cpu.distances import GROUP
 from flashkm_numba.cpu.jit import round_up
 from flashkm_numba.cpu.rows import FLOAT32, Rows
 from flashkm_numba.cpu.simd import REGISTER_LANES
 
 SORT_COST = 12  # to give a row a slot among those of its cluster
+_CACHED_BYTES = 2**24  # more rows come from memory, whose pace no way of reading them can beat
 _SHORTLIST = 64  # a hope for the centers that a sorted tile meets, beyond an eighth of all
 
 
@@ -29,6 +31,9 @@ def exact_cost(n_features: int) -> float:
 
 def direct_cost(n_clusters: int, rows: Rows, angular: bool) -> float:
     """To read a row and label it by direct differences."""
+    if lengthwise.suits(rows, n_clusters) and rows.end - rows.address <= _CACHED_BYTES:
+        reading = 0.05 if rows.kind == FLOAT32 and not angular else 0.4
+        return 10 + rows.n_features * (reading + 0.8 * round_up(n_clusters, 2) / REGISTER_LANES)
     each = 0.8 * (rows.n_features + 2) / REGISTER_LANES
     return read_cost(rows, angular) + round_up(n_clusters, GROUP) * each
 

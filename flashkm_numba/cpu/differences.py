@@ -19,6 +19,10 @@ from flashkm_numba.cpu.rows import STRIP, Rows, load_line
 _LARGEST = float(np.finfo(np.float32).max)
 _LOG_PANEL = PANEL.bit_length() - 1
 
+# For each row of a panel: its least squared distance, the next least, the label of the least, and
+# its squared distance to the first center.
+Ranking = tuple[Any, Any, Any, Any]
+
 
 class Rivals(NamedTuple):
     """One problem's centers."""
@@ -65,12 +69,12 @@ def _add_square(total: Any, difference: Any) -> Any:
 
 
 @inline
-def rank_panel(panel: Any, centers: Any, ahead: Any, pace: int) -> tuple[Any, Any, Any]:
-    """Each row's least squared distance, the next least, and the label of the least.
+def rank_panel(panel: Any, centers: Any, ahead: Any, pace: int) -> Ranking:
+    """Compare a panel with all centers.
 
     Meanwhile memory is fetched from each of the addresses `ahead` in turn, `pace` bytes a round.
     """
-    best = second = simd.fill(np.inf, np.float32, PANEL)
+    best = second = to_first = simd.fill(np.inf, np.float32, PANEL)
     winners, step = simd.fill(0, np.int32, PANEL), 0
     for label in range(0, len(centers), GROUP):
         to_a = to_b = to_c = to_d = simd.fill(0, np.float32, PANEL)
@@ -86,19 +90,18 @@ def rank_panel(panel: Any, centers: Any, ahead: Any, pace: int) -> tuple[Any, An
         best, second, winners = simd.keep_two(best, second, winners, to_b, label + 1)
         best, second, winners = simd.keep_two(best, second, winners, to_c, label + 2)
         best, second, winners = simd.keep_two(best, second, winners, to_d, label + 3)
-    return best, second, winners
+        to_first = to_first if label else to_a
+    return best, second, winners, to_first
 
 
 @inline
-def limit_of(best: Any, panel: Any, rivals: Rivals) -> Any:
+def limit_of(best: Any, to_first: Any, rivals: Rivals) -> Any:
     """A center whose computed squared distance exceeds this has lost to the one at `best`."""
     limit = best * rivals.growth + rivals.haze
     if not rivals.rounded:
         return limit
-    square = simd.fill(0, np.float32, PANEL)
-    for feature in range(rivals.exact.shape[1]):
-        square = _add_square(square, simd.load(panel, (feature, 0), PANEL))
-    distance = simd.sqrt(limit) + simd.sqrt(square) * (rivals.growth * 2.0**-22)
+    length = simd.sqrt(to_first)  # the first center is the origin
+    distance = simd.sqrt(limit) + length * (rivals.growth * 2.0**-22)
     return distance * distance
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashkm_numba.cpu import simd
+from flashkm_numba.cpu import lengthwise, simd
 from flashkm_numba.cpu.differences import (
     Rivals,
     lead_of,
@@ -43,6 +43,7 @@ class Room(NamedTuple):
     centers: Any  # for `take_rivals`
     loader: Loader
     ahead: Any  # int64 [PANEL]: where the next panel lies
+    ranks: Any  # float32 [4, PANEL], for `lengthwise`
     awake: Any  # int64 [places]: the rows, unless they are all of the piece
     winners: Any  # int32 [places]
     leads: Any  # float32 [places]
@@ -59,6 +60,7 @@ def new_room(n_clusters: int, n_features: int) -> Room:
         new_rivals_room(n_clusters, n_features),
         new_loader(n_features),
         np.empty(PANEL, np.int64),
+        np.empty((4, PANEL), np.float32),
         np.zeros(PIECE_ROWS + PANEL, np.int64),
         winners,
         leads.view(np.float32),
@@ -94,11 +96,17 @@ def _compare(
             picks = simd.where(simd.below(count - first, PANEL), picks, start)
             following = simd.load(room.awake, first + PANEL, PANEL)  # any address is harmless
             simd.store(room.ahead, 0, following * rows.row_stride + rows.address)
-        if rivals.rounded or not copy_floats(rows, picks, loader):
-            convert_rows(rows, picks, count - first, rivals.origin, 1.0, angular, loader)
-        stride = pace * PANEL if in_order else pace
-        best, second, winners = rank_panel(loader.panel, rivals.rough, room.ahead, stride)
-        limit = limit_of(best, loader.panel, rivals)
+        if lengthwise.suits(rows, len(rivals.exact)):
+            ranking = lengthwise.rank_rows(
+                rows, picks, count - first, rivals, angular, loader, room.ranks
+            )
+        else:
+            if rivals.rounded or not copy_floats(rows, picks, loader):
+                convert_rows(rows, picks, count - first, rivals.origin, 1.0, angular, loader)
+            stride = pace * PANEL if in_order else pace
+            ranking = rank_panel(loader.panel, rivals.rough, room.ahead, stride)
+        best, second, winners, to_first = ranking
+        limit = limit_of(best, to_first, rivals)
         simd.store(room.winners, first, winners)
         if keeps_leads:
             simd.store(room.leads, first, lead_of(second, limit, rivals))

@@ -135,13 +135,13 @@ def _compare_to_own(
     for feature in range(0, rows.n_features, STRIP):
         simd.prefetch(ahead + STRIP * rows.itemsize * feature, STRIP)
         if is_narrow:
-            floats = simd.load_each(4 * feature, offsets[0], np.float32, STRIP)
+            floats = simd.load_each(4 * feature, offsets[0], np.float32, STRIP, STRIP)
             x = simd.convert(floats, np.float64)
         else:
-            x = simd.load_each(8 * feature, offsets[0], np.float64, STRIP)
+            x = simd.load_each(8 * feature, offsets[0], np.float64, STRIP, STRIP)
         if rows.n_features - feature < STRIP:
             x = simd.where(simd.ramp(SQUARE) & (STRIP - 1) < rows.n_features - feature, x, 0)
-        c = simd.load_each(centers.ctypes.data + 8 * feature, offsets[1], np.float64, STRIP)
+        c = simd.load_each(centers.ctypes.data + 8 * feature, offsets[1], np.float64, STRIP, STRIP)
         sums = _add_in_order(sums, term(x, c, angular))
         if angular:
             lengths = _add_in_order(lengths, x * x)

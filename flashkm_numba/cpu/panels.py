@@ -24,7 +24,7 @@ PANEL = 32 if simd.REGISTER_LANES == 16 else 16
 FEATURE_LINES = PANEL // 16  # the cache lines in one feature of a panel
 _ALL = (1 << PANEL) - 1  # a bit for each row
 _HALF = PANEL // 2  # the rows that are transposed together
-_SHORTEST_DIRECTION = 2.0**-900  # of a squared length; under it, dot products may underflow
+SHORTEST_DIRECTION = 2.0**-900  # of a squared length; under it, dot products may underflow
 
 
 class Loader(NamedTuple):
@@ -104,7 +104,7 @@ def convert_rows(
         if normalize:
             length = squared_lengths(strip, rows.n_features)
             # A row with no usable direction becomes NaN, which nothing trusts.
-            unit = simd.where(length < _SHORTEST_DIRECTION, np.nan, 1 / simd.sqrt(length))
+            unit = simd.where(length < SHORTEST_DIRECTION, np.nan, 1 / simd.sqrt(length))
         for feature in range(rows.n_features):
             x = (simd.load(strip, (feature, 0), STRIP) * unit - simd.item(shifts, feature)) * scale
             simd.store(panel, (feature, lane), simd.convert(x, np.float32))

@@ -388,9 +388,9 @@ def joined(builder: Any, parts: list[Any]) -> Any:
 
 
 @primitive
-def load_each(_: Any, address: Any, offsets: Any, dtype: Any, count: Any) -> Any:
-    """One vector of the 8 numbers at each of the first `count` byte `offsets` from `address`."""
-    part = Vector(dtype.dtype, 8)
+def load_each(_: Any, address: Any, offsets: Any, dtype: Any, count: Any, lanes: Any) -> Any:
+    """One vector of the `lanes` numbers at each of the first `count` `offsets` from `address`."""
+    part = Vector(dtype.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         table, parts = context.make_array(offsets)(context, builder, values[1]).data, []
@@ -400,7 +400,33 @@ def load_each(_: Any, address: Any, offsets: Any, dtype: Any, count: Any) -> Any
             parts.append(builder.load(builder.inttoptr(start, pointer), align=1))
         return joined(builder, parts)
 
-    return Vector(part.dtype, 8 * count.literal_value)(types.int64, offsets, dtype, count), emit
+    whole = Vector(part.dtype, part.lanes * count.literal_value)
+    return whole(types.int64, offsets, dtype, count, lanes), emit
+
+
+@primitive
+def repeat(_: Any, vector: Any, count: Any) -> Any:
+    """So many copies of a vector, end to end."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return joined(builder, [values[0]] * count.literal_value)
+
+    return Vector(vector.dtype, vector.lanes * count.literal_value)(vector, count), emit
+
+
+@primitive
+def totals(_: Any, vector: Any, count: Any) -> Any:
+    """The `total` of each of so many equal parts of a vector."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        value = values[0]
+        while (half := value.type.count // count.literal_value // 2) > 0:
+            lows = [lane for lane in range(value.type.count) if not lane & half]
+            highs = [lane + half for lane in lows]
+            value = builder.fadd(*(shuffle(builder, value, value, s) for s in (lows, highs)))
+        return value
+
+    return Vector(vector.dtype, count.literal_value)(vector, count), emit
 
 
 def _add_pair_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:

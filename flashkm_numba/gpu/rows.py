@@ -56,7 +56,9 @@ class Rows:
         self.row_starts = recipe.table(starts)
         granule = THREADS if self.n_features <= 256 else 32
         self.spans = recipe.table(schedule.spans(starts, plan.span_blocks(recipe.device), granule))
-        self.slab = min(16 if self.storage.aligned else 8, max(4, plan.power_of_two(self.n_features)))
+        self.slab = min(
+            16 if self.storage.aligned else 8, max(4, plan.power_of_two(self.n_features))
+        )
 
     def by_spans(self, kernel: object, *arguments: object) -> Call:
         """A launch with a block for each span."""
