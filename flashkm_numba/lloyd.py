@@ -116,29 +116,29 @@ def run(
     starved = False
     n_unread = 0  # the most entries that a journal can have gained since it was read
     while True:
-        if starved:
+        if starved:  # this finishes an iteration, and so counts as a step
             source.relocate(model)
         for _ in range(n_steps - starved):
             step()
         progress = backend.download(model.progress)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
-        starved = rules.STARVED in state
+        n_in_state = np.bincount(state, minlength=rules.N_STATES).tolist()
+        starved = n_in_state[rules.STARVED] > 0
         if watch and not starved:
             watch(model, n_iter)
         n_unread += n_steps * keep_history
-        going = n_iter[state <= rules.STARVED]
-        if not going.size:
+        if not (starved or n_in_state[rules.RUNNING]):
             break
+        n_left = model.max_iter - int(n_iter[state <= rules.STARVED].min())
         is_calm = progress[:, rules.LAST_CHANGED].sum() < _CALM * source.starts[-1]
         burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
-        n_steps = _next_burst(burst, longest_burst, model.max_iter - int(going.min()))
+        n_steps = _next_burst(burst, longest_burst, n_left)
         if n_unread + n_steps > rules.JOURNAL_LENGTH:
             _extend_history(history, backend, model, n_iter)
             n_unread = 0
-    still = state == rules.STILL
-    if not still.all():
+    if n_in_state[rules.STILL] < len(state):
         source.label(model)
-    converged, inertias = still | (state == rules.CONVERGED), inertia(source, model)
+    converged, inertias = state != rules.EXHAUSTED, inertia(source, model)
     if keep_history:
         _extend_history(history, backend, model, n_iter)
     return Fit(model, source.labels, inertias, n_iter, converged, history)

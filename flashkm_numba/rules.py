@@ -21,6 +21,7 @@ STARVED = 1  # a cluster is empty: the centers stay until the Lloyd loop has rel
 CONVERGED = 2
 EXHAUSTED = 3  # stopped by max_iter
 STILL = 4  # converged with no label changed and no row lent, so no center has moved
+N_STATES = 5
 
 # The columns of `Model.progress`, which has one row a problem.
 STATE, N_ITER, N_CHANGED, LAST_CHANGED = range(4)  # the last is of the last finished iteration

@@ -84,7 +84,7 @@ class GpuBlock:
     def program(self, model: Model) -> Program:
         """The program that labels by this model, which is kept for the next call."""
         if self._sweeps is None or self._sweeps[0] is not model:
-            self._sweeps = self._orders = None  # frees the buffers first
+            self._sweeps = self._orders = self._relocation = None  # frees the buffers first
             self._sweeps = model, self._new_program(model)
         return self._sweeps[1]
 
@@ -143,18 +143,17 @@ class GpuBlock:
     def relocate(self, model: Model) -> None:
         """This only queues launches, which pass over the problems that are not starved."""
         self._n_relocating = _STEPS_THAT_RELOCATE
-        self._relocation = self._relocation or Program(
+        self._queue_relocation(model)
+
+    def _queue_relocation(self, model: Model) -> None:
+        program = self._relocation = self._relocation or Program(
             self.runtime, strays.relocation, (self.starts, model.starts, model.metric),
             *self._rows(model.metric), model.centers, self.labels, model.progress, model.sums,
             lows_of(self.runtime, model),
         )  # fmt: skip
-        self._queue_relocation(model)
-
-    def _queue_relocation(self, model: Model) -> None:
-        assert self._relocation
-        self._relocation.run(self._relocation.parts.lend)
+        program.run(program.parts.lend)
         self.backend.move(model, starved=True)
-        self._relocation.run(self._relocation.parts.repay)
+        program.run(program.parts.repay)
 
     def take(self, indices: Indices) -> Array:
         wanted = np.stack([np.searchsorted(self.starts, indices, "right") - 1, indices], axis=1)
