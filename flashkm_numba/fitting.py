@@ -98,7 +98,7 @@ class _Fitter:
 
 @contextmanager
 def _open_fitter(rows: Rows, backend: Backend, settings: Settings) -> Iterator[_Fitter]:
-    """Values of a very wide range take more room for their sums than a source sets aside."""
+    """Open and survey the rows; again, if values of a very wide range need room for larger sums."""
     starts, limit = settings.starts, settings.memory_limit
     if backend.name == "cpu" and limit is None:
         from flashkm_numba.cpu.reorder import by_rows
@@ -109,7 +109,7 @@ def _open_fitter(rows: Rows, backend: Backend, settings: Settings) -> Iterator[_
         if sources.has_room(rows, source, int(starts[-1]), limit, grid.n_limbs):
             yield _Fitter(rows, source, settings, grid)
             return
-    del source
+    del source  # and with it any copy of the rows
     with sources.open_source(rows, backend, starts, limit, grid.n_limbs) as source:
         yield _Fitter(rows, source, settings, grid)
 
@@ -124,7 +124,7 @@ def _starting_points(rows: Rows, source: Source, settings: Settings) -> Iterator
     rng = check_random_state(settings.random_state)
     for _ in range(settings.n_runs):
         if isinstance(init, str):
-            yield seeding.seeds(init, rows, source, starts, metric, rng)
+            yield seeding.seeds(init, rows, source, starts, metric, rng, settings.memory_limit)
         else:
             yield given_centers(init(rng), starts, dtype, source.backend, "init", angular)
 

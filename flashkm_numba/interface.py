@@ -94,7 +94,7 @@ class Loan(NamedTuple):
     rows: Indices  # within the batch
     donors: Indices  # labels
     takers: Indices
-    weights: NDArray[np.float64]
+    weights: NDArray[np.float64]  # for a source that has to copy the rows to lend them
 
 
 class Source(Protocol):
@@ -190,7 +190,7 @@ class Backend(Protocol):
         """How much more of the device's memory a job may take."""
 
     def block_bytes(
-        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1
+        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1, n_limbs: int = 0
     ) -> int:
         """The most working memory of a dense block, besides its rows and the model."""
 

@@ -116,20 +116,22 @@ def run(
     starved = False
     n_unread = 0  # the most entries that a journal can have gained since it was read
     while True:
-        if starved:  # this finishes an iteration, and so counts as a step
-            source.relocate(model)
-        for _ in range(n_steps - starved):
+        if starved:
+            source.relocate(model)  # this finishes an iteration, and so counts as a step
+        else:
+            step()
+        for _ in range(n_steps - 1):
             step()
         progress = backend.download(model.progress)
         state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
         n_in_state = np.bincount(state, minlength=rules.N_STATES).tolist()
         starved = n_in_state[rules.STARVED] > 0
-        if watch and not starved:
+        if watch and n_iter.any():
             watch(model, n_iter)
         n_unread += n_steps * keep_history
         if not (starved or n_in_state[rules.RUNNING]):
             break
-        n_left = model.max_iter - int(n_iter[state <= rules.STARVED].min())
+        n_left = model.max_iter - int(n_iter[state < rules.FIRST_FINAL].min())
         is_calm = progress[:, rules.LAST_CHANGED].sum() < _CALM * source.starts[-1]
         burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
         n_steps = _next_burst(burst, longest_burst, n_left)

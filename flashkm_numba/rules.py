@@ -20,8 +20,10 @@ RUNNING = 0
 STARVED = 1  # a cluster is empty: the centers stay until the Lloyd loop has relocated rows
 CONVERGED = 2
 EXHAUSTED = 3  # stopped by max_iter
-STILL = 4  # converged with no label changed and no row lent, so no center has moved
-N_STATES = 5
+# Converged with no label changed and no cluster empty. The iteration before had the same labels,
+# so it had no empty cluster either, and gave the same centers.
+STILL = 4
+FIRST_FINAL, N_STATES = CONVERGED, 5
 
 # The columns of `Model.progress`, which has one row a problem.
 STATE, N_ITER, N_CHANGED, LAST_CHANGED = range(4)  # the last is of the last finished iteration

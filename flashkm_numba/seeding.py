@@ -8,7 +8,6 @@ from flashkm_numba import given, rules, validate
 from flashkm_numba.grid import center_dtype, refuse
 from flashkm_numba.interface import Array, Indices, Source
 from flashkm_numba.sources import local
-from flashkm_numba.sources.merging import ChunkedSource
 from flashkm_numba.validate import Rows, starts_of
 from flashkm_numba.weights import Weights
 
@@ -22,15 +21,20 @@ _FEWEST_SHUFFLED, _SHUFFLED_SHARE = 10_001, 50
 
 
 def seeds(
-    method: str, rows: Rows, source: Source, starts: Indices, metric: int, rng: RandomState
+    method: str,
+    rows: Rows,
+    source: Source,
+    starts: Indices,
+    metric: int,
+    rng: RandomState,
+    memory_limit: int | None,
 ) -> Array:
     """Centers chosen among the rows by "k-means++" or "random", on the source's device."""
-    if isinstance(source, ChunkedSource):
-        source.forget()  # an earlier pass's labels make room
+    source.forget()  # what an earlier pass has left makes room
     if method == "random":
         chosen = _random_rows(rows, np.diff(starts), rng)
     else:
-        chosen = _plus_plus_rows(rows, source, starts, metric, rng)
+        chosen = _plus_plus_rows(rows, source, starts, metric, rng, memory_limit)
     backend = source.backend
     centers = backend.upload(validate.dense(source.take(chosen)), center_dtype(source.dtype))
     if metric == rules.EUCLIDEAN:
@@ -141,10 +145,17 @@ def _draws(starts: Indices, rng: RandomState) -> NDArray[np.float64]:
 
 
 def _plus_plus_rows(
-    rows: Rows, source: Source, starts: Indices, metric: int, rng: RandomState
+    rows: Rows,
+    source: Source,
+    starts: Indices,
+    metric: int,
+    rng: RandomState,
+    memory_limit: int | None,
 ) -> Indices:
     sizes = sample_sizes(np.diff(rows.starts), np.diff(starts), source.n_features, metric)
     sample, sample_starts = _sample(rows, sizes, rng)
     draws = _draws(starts, rng)
     angular = metric != rules.EUCLIDEAN
-    return local.plus_plus(source, rows, sample, sample_starts, draws, starts, angular)
+    return local.plus_plus(
+        source, rows, sample, sample_starts, draws, starts, angular, memory_limit
+    )

@@ -5,7 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from flashkm_numba import batched_kmeans
+from flashkm_numba import batched_kmeans, lloyd, rules
+from flashkm_numba.cpu.backend import CpuBackend
+from flashkm_numba.grid import choose_grid
 from reference import contract, datasets, oracle
 from tests.memory import peak_bytes
 from tests.test_streaming import check_same_fit, fit, streamed
@@ -55,6 +57,18 @@ def test_problems_starve_in_different_iterations(real_target, chunk_rows):
         np.testing.assert_array_equal(result.labels[p], expected.labels)
 
 
+def test_a_fit_that_starves_in_every_iteration_is_still_watched():
+    points = np.repeat(datasets.gaussian(6, 2, np.float64), 50, axis=0)
+    block, seen = CpuBackend().block(points, None, np.array([0, 300])), []
+    block.burst = lambda model: 2
+    grid = choose_grid(block, rules.EUCLIDEAN)
+    model = lloyd.new_model(
+        block.backend, np.zeros((5, 2)), np.array([0, 5]), rules.EUCLIDEAN, grid, max_iter=3
+    )
+    lloyd.run(block, model, lambda _, n_iter: seen.append((*n_iter, model.progress[0, 0])))
+    assert seen[:2] == [(1, rules.STARVED), (2, rules.STARVED)]
+
+
 def tightest_limit(points, **parameters):
     limit = 1
     while True:
@@ -67,10 +81,11 @@ def tightest_limit(points, **parameters):
 
 
 @pytest.mark.parametrize("tiny", [1, 1e-300], ids=["few limbs", "many limbs"])
-def test_the_limit_holds_when_nearly_all_clusters_are_empty(tiny):
-    points = datasets.gaussian(3000, 500, np.float64)
+@pytest.mark.parametrize(("n_features", "count"), [(500, 400), (100, 30)])
+def test_the_limit_holds_when_nearly_all_clusters_are_empty(tiny, n_features, count):
+    points = datasets.gaussian(3000, n_features, np.float64)
     points[0, 0] *= tiny
-    parameters = {"n_clusters": 400, "init": points[[1] * 400], "max_iter": 2, "device": "cpu"}
+    parameters = {"n_clusters": count, "init": points[[1] * count], "max_iter": 2, "device": "cpu"}
     limit = tightest_limit(points, **parameters)
     model = fit(points, memory_limit=limit, **parameters)
     assert peak_bytes(lambda: fit(points, memory_limit=limit, **parameters)) <= limit

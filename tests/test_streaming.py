@@ -209,6 +209,15 @@ def test_the_limit_covers_weights_and_seeding(tmp_path, n_points, weighted, para
     check_same_fit(model, fit(points, weights, **parameters))
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_limit_covers_seeding_beside_rows_that_are_one_block(metric):
+    points, limit = datasets.gaussian(8000, 300, np.float64), 10**7
+    parameters = {"n_clusters": 40, "max_iter": 3, "n_init": 2, "metric": metric, "device": "cpu"}
+    assert budget.plan_chunks(validate.one_problem(points), CpuBackend(), 40, limit) is None
+    assert peak_bytes(lambda: fit(points, memory_limit=limit, **parameters)) <= limit
+    check_same_fit(fit(points, memory_limit=limit, **parameters), fit(points, **parameters))
+
+
 def test_a_score_keeps_nothing_for_each_row():
     points, limit = datasets.gaussian(2 * 10**6, 2), 10**6 + CpuBackend().block_bytes(0, 3, 2)
     model = KMeans.from_centers(points[:3], device="cpu", memory_limit=limit)
@@ -261,6 +270,7 @@ def test_gpu_plans_add_up(limit):
     )
     assert n_bytes + (0 if plan.labels_travel else 4 * len(points)) <= limit
     assert plan.chunk_rows <= gpu.most_rows
+    assert plan.pooled_bytes <= min(limit - plan.n_resident * plan.chunk_rows * 32, 3 * 10**10)
     assert (plan.n_resident * plan.chunk_rows >= len(points)) == (limit >= 10**11)
 
 

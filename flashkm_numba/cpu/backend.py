@@ -43,10 +43,10 @@ class CpuBackend:
         return int(psutil.virtual_memory().available) // 2
 
     def block_bytes(
-        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1
+        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1, n_limbs: int = 0
     ) -> int:
         per_row = self.bytes_per_row(n_features, None)
-        return n_points * per_row + self.fixed_bytes(n_centers, n_features, 0)
+        return n_points * per_row + self.fixed_bytes(n_centers, n_features, n_limbs)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         return np.zeros(shape, dtype)

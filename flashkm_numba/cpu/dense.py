@@ -55,6 +55,11 @@ class DenseBlock(Block):
     def take(self, indices: Indices) -> NDArray[Any]:
         return np.ascontiguousarray(self.points[indices])
 
+    def forget(self) -> None:
+        super().forget()
+        self._labeler = self._changes = None
+        self._tables = {}
+
     def burst(self, model: Model) -> int:
         """As many as take a moment. A batch has no progress bar, and gains by long bursts."""
         cost = len(self.points) * (self.n_features + 8) * (1 + len(model.centers) / 16)

@@ -13,12 +13,13 @@ from flashkm_numba.cpu import simd
 from flashkm_numba.cpu.differences import Ranking, Rivals
 from flashkm_numba.cpu.jit import inline, routine
 from flashkm_numba.cpu.panels import PANEL, SHORTEST_DIRECTION, Loader
-from flashkm_numba.cpu.rows import FLOAT64, LEAST_LOOKAHEAD, Rows, load_line, prefetch_row
+from flashkm_numba.cpu.rows import FLOAT32, FLOAT64, LEAST_LOOKAHEAD, Rows, load_line, prefetch_row
 
 RUN = simd.REGISTER_LANES  # features
 BAND = RUN // 2  # rows; their sums for two centers fill half of the registers, or all
 _LINES = max(1, 4 * BAND * RUN // 64)  # the cache lines in a run of each row
 _LOOKAHEAD = 2 * LEAST_LOOKAHEAD
+_BEST, _SECOND, _TO_FIRST, _WINNERS = range(4)  # the lines of `ranks`; the last holds int32
 
 
 @register_jitable
@@ -26,7 +27,7 @@ def suits(rows: Rows, n_clusters: int) -> bool:
     """Whether `rank_rows` is the quicker way."""
     fewest_features = RUN * (4 if n_clusters <= 4 else 8)
     is_long = rows.stride == rows.itemsize and rows.n_features >= fewest_features
-    return is_long and rows.kind <= FLOAT64 and n_clusters <= 6
+    return is_long and (rows.kind == FLOAT32 or rows.kind == FLOAT64) and n_clusters <= 6
 
 
 @routine
@@ -68,8 +69,8 @@ def _distances(addresses: Any, centers: Any, label: int, ahead: int) -> tuple[An
     """
     last = centers.shape[1] - RUN
     a, b = _gaps(addresses, centers, label, last)
-    is_own = simd.repeat(simd.ramp(RUN), BAND) > -last % RUN - 1  # the loop has the others
-    a, b = simd.where(is_own, a, 0), simd.where(is_own, b, 0)
+    overlaps = simd.repeat(simd.ramp(RUN), BAND) < -last % RUN  # with the loop's last run
+    a, b = simd.where(overlaps, 0, a), simd.where(overlaps, 0, b)
     to_a, to_b = a * a, b * b
     for feature in range(0, last, RUN):
         if ahead:
@@ -87,7 +88,7 @@ def rank_rows(
     strip, panel, slots = loader
     line = simd.array_at(strip.ctypes.data, (strip.size,), np.float64)
     rounded = simd.array_at(panel.ctypes.data, (PANEL, len(panel)), np.float32)
-    winners = simd.array_at(ranks[3].ctypes.data, (PANEL,), np.int32)
+    winners = simd.array_at(ranks[_WINNERS].ctypes.data, (PANEL,), np.int32)
     in_order = simd.lane(picks, PANEL - 1) - simd.lane(picks, 0) == PANEL - 1
     simd.store(slots, 0, picks)
     for first in range(0, min(count, PANEL), BAND):
@@ -95,7 +96,7 @@ def rank_rows(
         ahead = (
             rows.address + addresses[0] * rows.row_stride + max(BAND * rows.row_stride, _LOOKAHEAD)
         )
-        ahead *= in_order and not rivals.rounded
+        ahead = ahead if in_order and not rivals.rounded else 0
         for i in range(BAND):
             if not in_order and first + BAND < PANEL:
                 prefetch_row(rows, addresses[BAND + i])
@@ -111,13 +112,13 @@ def rank_rows(
             best, second, labels = simd.keep_two(best, second, labels, to_a, label)
             best, second, labels = simd.keep_two(best, second, labels, to_b, label + 1)
             if label == 0:
-                simd.store(ranks, (2, first), to_a)
-        simd.store(ranks, (0, first), best)
-        simd.store(ranks, (1, first), second)
+                simd.store(ranks, (_TO_FIRST, first), to_a)
+        simd.store(ranks, (_BEST, first), best)
+        simd.store(ranks, (_SECOND, first), second)
         simd.store(winners, first, labels)
     return (
-        simd.load(ranks, (0, 0), PANEL),
-        simd.load(ranks, (1, 0), PANEL),
+        simd.load(ranks, (_BEST, 0), PANEL),
+        simd.load(ranks, (_SECOND, 0), PANEL),
         simd.load(winners, 0, PANEL),
-        simd.load(ranks, (2, 0), PANEL),
+        simd.load(ranks, (_TO_FIRST, 0), PANEL),
     )

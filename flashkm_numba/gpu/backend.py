@@ -49,7 +49,7 @@ class GpuBackend:
         return self.runtime.free_bytes() * 9 // 10
 
     def block_bytes(
-        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1
+        self, n_points: int, n_centers: int, n_features: int, n_problems: int = 1, n_limbs: int = 0
     ) -> int:
         rounded = 2 * (n_features + -n_features % (16 if n_features <= 128 else 64))
         padding = plan.MOST_PADDING * n_problems

@@ -55,7 +55,7 @@ class DaskSource(ChunkedSource):
         )
         self._blocks, self._block_starts = blocks_of(rows.points), starts_of(heights)
         self._nothing = self._weights = [None] * len(heights)
-        self._stored_weights, exponent = None, 0
+        self._stored_weights, self._limit, exponent = None, memory_limit, 0
         if rows.weights is not None:
             weights = as_weights(rows.weights)
             self._stored_weights, exponent = weights.stored, weights.exponent
@@ -185,7 +185,9 @@ class DaskSource(ChunkedSource):
         (block,) = blocks_of(self._points[rows].rechunk(-1))
         if self._stored_weights is not None:
             (weights,) = _weight_blocks(self._stored_weights[rows], (int(sample_starts[-1]),))
-        question = partial(tasks.plus_plus, draws=draws, starts=starts, angular=angular)
+        question = partial(
+            tasks.plus_plus, draws=draws, starts=starts, angular=angular, limit=self._limit
+        )
         job = opaque(self._job_for(None)(question))
         _, chosen = task(tasks.run, job, block, weights, None).compute()
         return np.asarray(chosen if sample is None else sample[chosen])

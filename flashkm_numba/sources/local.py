@@ -46,15 +46,22 @@ def plus_plus(
     draws: Array,
     starts: Indices,
     angular: bool,
+    memory_limit: int | None,
 ) -> Indices:
     """`ChunkedSource.plus_plus`, for any source of these rows."""
     if not angular:
         return source.plus_plus(sample, sample_starts, draws, starts)
     if isinstance(source, ChunkedSource):
         return source.plus_plus(sample, sample_starts, draws, starts, angular)
+    backend, dtype = source.backend, center_dtype(source.dtype)
+    if not issparse(rows.points):
+        n_bytes = budget.sample_bytes(rows, backend, int(sample_starts[-1]), int(starts[-1]), True)
+        if n_bytes > (spare_bytes := budget.spare_bytes(rows, backend, memory_limit, n_bytes)):
+            from flashkm_numba.sources import spilled
+
+            return spilled.plus_plus(rows, sample, sample_starts, draws, starts, True, spare_bytes)
     if sample is None:
         sample = np.arange(rows.starts[-1])
-    backend, dtype = source.backend, center_dtype(source.dtype)
     if issparse(rows.points):
         points = rows.points[sample].astype(dtype)
     else:

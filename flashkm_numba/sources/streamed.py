@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from flashkm_numba import arrays, exact, rules
 from flashkm_numba.grid import center_dtype
 from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Source, Strays
-from flashkm_numba.sources.budget import Plan
+from flashkm_numba.sources.budget import Plan, sample_bytes
 from flashkm_numba.sources.directions import plus_plus_by_angle
 from flashkm_numba.sources.feeds import Feed, InPlace, device_dtype, on_device
 from flashkm_numba.sources.merging import (
@@ -223,17 +223,9 @@ class StreamedSource(ChunkedSource):
         angular: bool = False,
     ) -> Indices:
         """On a copy of the sample if there is room for one."""
-        backend, n_sampled, spare_bytes = (
-            self.backend,
-            int(sample_starts[-1]),
-            self._plan.spare_bytes,
-        )
-        dtype = center_dtype(self.dtype) if angular else self.dtype
-        # Rows that are converted exist twice for a moment.
-        is_converted = angular or dtype != self._points.dtype
-        row_bytes = self.n_features * (dtype.itemsize + is_converted * self.dtype.itemsize)
-        working_bytes = backend.block_bytes(n_sampled, int(starts[-1]), self.n_features)
-        if n_sampled * row_bytes + working_bytes > spare_bytes:
+        backend, n_sampled = self.backend, int(sample_starts[-1])
+        spare_bytes = self._plan.spare_bytes
+        if sample_bytes(self._rows, backend, n_sampled, int(starts[-1]), angular) > spare_bytes:
             from flashkm_numba.sources import spilled
 
             arguments = sample, sample_starts, draws, starts, angular
@@ -241,7 +233,7 @@ class StreamedSource(ChunkedSource):
         rows = np.arange(n_sampled) if sample is None else sample
         weights = None if self._rows.weights is None else self._rows.weights[rows]
         if angular:
-            points = backend.upload(self._points[rows], dtype)
+            points = backend.upload(self._points[rows], center_dtype(self.dtype))
             return rows[plus_plus_by_angle(backend, points, weights, sample_starts, draws, starts)]
         weights = None if weights is None else on_device(weights, backend)
         copy = backend.block(self.take(rows), weights, sample_starts)

@@ -90,9 +90,9 @@ def strays(source: Source, model: Model, count: int) -> tuple[None, Strays]:
 
 
 def plus_plus(
-    source: Source, rows: Rows, draws: Array, starts: Indices, angular: bool
+    source: Source, rows: Rows, draws: Array, starts: Indices, angular: bool, limit: int | None
 ) -> tuple[None, Indices]:
-    return None, local.plus_plus(source, rows, None, rows.starts, draws, starts, angular)
+    return None, local.plus_plus(source, rows, None, rows.starts, draws, starts, angular, limit)
 
 
 def sizes(labels: Array, n_clusters: int) -> Indices:
