@@ -161,8 +161,8 @@ def few_kernel(n_features: int) -> Few:
 
 
 def settling(n_features: int) -> Few:
-    """Doubts are few and each waits for memory, so a row is spread over up to eight lanes."""
-    team = max(2, min(8, power_of_two(ceil_div(n_features, 4))))
+    """Doubts are few and each waits for memory, so a row is spread over up to 16 lanes."""
+    team = max(2, min(16 if n_features > 64 else 8, power_of_two(ceil_div(n_features, 4))))
     return Few(team, min(4, ceil_div(n_features, 4 * team)))
 
 
@@ -291,9 +291,9 @@ def candidate_capacity(n_places: int) -> int:
     return min(max(4 * n_places, min(32 * n_places, 1 << 25)), 2**32 - 1)
 
 
-def filling_blocks(device: Device) -> int:
+def filling_blocks(device: Device, each: int = 6) -> int:
     """A grid that keeps the card busy, for kernels that learn their workload on the device."""
-    return 1 if device.small else 6 * device.n_multiprocessors
+    return 1 if device.small else each * device.n_multiprocessors
 
 
 def move_threads(n_centers: int, n_features: int, device: Device) -> int:

@@ -13,7 +13,7 @@ from flashkm_numba.gpu.kernels.reach import list_visits, measure_moves
 from flashkm_numba.gpu.kernels.screen import BEST, BEST_IN_REACH, CANDIDATES, GAPS, Operands
 from flashkm_numba.gpu.kernels.screen_hopper import hopper_kernel
 from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
-from flashkm_numba.gpu.kernels.settle import settle_kernel
+from flashkm_numba.gpu.kernels.settle import resident_blocks, settle_kernel
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Step, call
 from flashkm_numba.gpu.rows import Rows, storage_of
 from flashkm_numba.interface import Indices
@@ -93,7 +93,7 @@ class ScreenedAssignment(Assignment):
             ),
             self._pass(CANDIDATES, operands, batch),
             call(
-                settle, plan.filling_blocks(self.device), THREADS,
+                settle, plan.filling_blocks(self.device, 2 * resident_blocks(rows.storage)), THREADS,
                 rows.points, self.centers, batch, doubts, self.hard, panels.labels, self.labels,
                 self.metric, screen.tile_rows, screen.width,
             ),

@@ -39,11 +39,17 @@ from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
 
 
+def resident_blocks(storage: Storage) -> int:
+    """Of `settle` on a multiprocessor. Rows of float64 take more registers."""
+    return 4 if storage.narrow else 3
+
+
 @specialized
 def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
     """A team for each doubt, which compares only its candidates."""
     challenge_roughly, team = rough_challenger(storage, center_storage, plan), plan.team
     challenge_exactly = exact_challenger(storage, center_storage)
+    blocks = resident_blocks(storage)
 
     @device
     def candidate(
@@ -53,7 +59,7 @@ def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
         place = doubts.candidates[uint32(listed + min(i, n_found - 1))]
         return place_labels[uint32(first_place + place)]
 
-    @cuda.jit(launch_bounds=(THREADS, 3))
+    @cuda.jit(launch_bounds=(THREADS, blocks))
     def settle(
         points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard,
         place_labels: Array, labels: Array, angular: int, tile_rows: int, width: int,
