@@ -77,6 +77,7 @@ class ScreenedAssignment(Assignment):
         panels, doubts, operands = self.panels, self.doubts, self.operands
         lanes = plan.settling(rows.n_features)
         settle = settle_kernel(rows.storage, storage_of(self.centers), lanes)
+        n_settling = plan.filling_blocks(self.device, 2 * resident_blocks(rows.storage))
         return [
             call(
                 pack_centers_kernel(screen), len(panels.labels) * 32 // THREADS, THREADS,
@@ -93,7 +94,7 @@ class ScreenedAssignment(Assignment):
             ),
             self._pass(CANDIDATES, operands, batch),
             call(
-                settle, plan.filling_blocks(self.device, 2 * resident_blocks(rows.storage)), THREADS,
+                settle, n_settling, THREADS,
                 rows.points, self.centers, batch, doubts, self.hard, panels.labels, self.labels,
                 self.metric, screen.tile_rows, screen.width,
             ),
