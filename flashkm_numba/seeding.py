@@ -34,7 +34,12 @@ def seeds(
     if method == "random":
         chosen = _random_rows(rows, np.diff(starts), rng)
     else:
-        chosen = _plus_plus_rows(rows, source, starts, metric, rng, memory_limit)
+        sizes = sample_sizes(np.diff(rows.starts), np.diff(starts), source.n_features, metric)
+        sample, sample_starts = _sample(rows, sizes, rng)
+        draws, angular = _draws(starts, rng), metric != rules.EUCLIDEAN
+        chosen = local.plus_plus(
+            source, rows, sample, sample_starts, draws, starts, angular, memory_limit
+        )
     backend = source.backend
     centers = backend.upload(validate.dense(source.take(chosen)), center_dtype(source.dtype))
     if metric == rules.EUCLIDEAN:
@@ -142,20 +147,3 @@ def _draws(starts: Indices, rng: RandomState) -> NDArray[np.float64]:
     draws = np.zeros((starts[-1], n_trials.max()))
     draws[np.arange(draws.shape[1]) < n_used[:, None]] = rng.random_sample(n_used.sum())
     return draws
-
-
-def _plus_plus_rows(
-    rows: Rows,
-    source: Source,
-    starts: Indices,
-    metric: int,
-    rng: RandomState,
-    memory_limit: int | None,
-) -> Indices:
-    sizes = sample_sizes(np.diff(rows.starts), np.diff(starts), source.n_features, metric)
-    sample, sample_starts = _sample(rows, sizes, rng)
-    draws = _draws(starts, rng)
-    angular = metric != rules.EUCLIDEAN
-    return local.plus_plus(
-        source, rows, sample, sample_starts, draws, starts, angular, memory_limit
-    )
