@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba import exact
-
 Array = Any
 Indices = NDArray[np.int64]
 
@@ -42,11 +40,6 @@ class Grid(NamedTuple):
 
     lows: Indices  # [n_problems, 2]: the exponent of the lowest limb, for features and for weights
     n_limbs: int
-
-    def digits(self, terms: NDArray[np.float64], problems: Indices | int) -> Indices:
-        """Rows of features and a weight, each of its problem, in the form of `Model.sums`."""
-        lows = np.repeat(self.lows[problems], (terms.shape[1] - 1, 1), axis=-1)
-        return exact.digits(terms, lows, self.n_limbs)
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from flashkm_numba import KMeans, lloyd, rules
+from flashkm_numba import KMeans, exact, lloyd, rules
 from flashkm_numba.cpu.backend import CpuBackend
 from flashkm_numba.cpu.dense import DenseBlock
 from flashkm_numba.grid import choose_grid
@@ -98,7 +98,8 @@ class PluggedSource(DenseBlock):
 
 def _digits(table: NDArray[Any], model: Model) -> NDArray[np.int64]:
     """Rows of features and then a weight, in the fixed point of `model.sums`."""
-    return model.grid.digits(table.astype(np.float64), 0)
+    lows = np.repeat(model.grid.lows[0], (table.shape[1] - 1, 1))
+    return exact.digits(table.astype(np.float64), lows, model.grid.n_limbs)
 
 
 def fit(
