@@ -252,23 +252,28 @@ fused = _ternary("fma")  # a * b + c, rounded once
 multiply_add = _ternary("fmuladd")  # a * b + c, fused only if this CPU has the instruction
 
 
+def _by_halves(builder: Any, value: Any, count: int, combine: Callable[..., Any]) -> Any:
+    """Emit the reduction of each of `count` equal parts: its lower half takes in its upper half."""
+    while (half := value.type.count // count // 2) > 0:
+        lows = [lane for lane in range(value.type.count) if not lane & half]
+        highs = [lane + half for lane in lows]
+        value = combine(builder, *(shuffle(builder, value, value, s) for s in (lows, highs)))
+    return value
+
+
 def _fold(combine: Callable[..., Any]) -> Any:
     """Reduce a vector by halves: lane `j` takes in lane `j + lanes / 2`, and so on."""
 
     def define(_: Any, vector: Any) -> Any:
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            value = values[0]
-            while (half := value.type.count // 2) > 0:
-                low, high = (shuffle(builder, value, value, range(i, i + half)) for i in (0, half))
-                value = combine(builder, low, high)
-            return builder.extract_element(value, I32(0))
+            return builder.extract_element(_by_halves(builder, values[0], 1, combine), I32(0))
 
         return vector.dtype(vector), emit
 
     return primitive(define)
 
 
-total = _fold(lambda builder, a, b: builder.fadd(a, b))
+total = _fold(ir.IRBuilder.fadd)
 highest = _fold(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 lowest = _fold(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 
@@ -419,12 +424,7 @@ def totals(_: Any, vector: Any, count: Any) -> Any:
     """The `total` of each of so many equal parts of a vector."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        value = values[0]
-        while (half := value.type.count // count.literal_value // 2) > 0:
-            lows = [lane for lane in range(value.type.count) if not lane & half]
-            highs = [lane + half for lane in lows]
-            value = builder.fadd(*(shuffle(builder, value, value, s) for s in (lows, highs)))
-        return value
+        return _by_halves(builder, values[0], count.literal_value, ir.IRBuilder.fadd)
 
     return Vector(vector.dtype, count.literal_value)(vector, count), emit
 
