@@ -81,34 +81,39 @@ def _distances(addresses: Any, centers: Any, label: int, ahead: int) -> tuple[An
 
 
 @inline
+def _locate_band(rows: Rows, band: Any, rivals: Rivals, angular: bool, loader: Loader) -> None:
+    """Replace the numbers of a band's rows by where each lies in float32, as a copy if need be."""
+    strip, panel, _ = loader
+    line = simd.array_at(strip.ctypes.data, (strip.size,), np.float64)
+    copies = simd.array_at(panel.ctypes.data, (PANEL, len(panel)), np.float32)
+    for i in range(BAND):
+        if rivals.rounded:
+            _round_row(rows, band[i], rivals.origin, angular, line, copies[i])
+            band[i] = copies[i].ctypes.data
+        else:
+            band[i] = rows.address + band[i] * rows.row_stride
+
+
+@inline
 def rank_rows(
     rows: Rows, picks: Any, count: int, rivals: Rivals, angular: bool, loader: Loader, ranks: Any
 ) -> Ranking:
     """As `differences.rank_panel`, for the first `count` of a vector of rows."""
-    strip, panel, slots = loader
-    line = simd.array_at(strip.ctypes.data, (strip.size,), np.float64)
-    rounded = simd.array_at(panel.ctypes.data, (PANEL, len(panel)), np.float32)
     winners = simd.array_at(ranks[_WINNERS].ctypes.data, (PANEL,), np.int32)
     in_order = simd.lane(picks, PANEL - 1) - simd.lane(picks, 0) == PANEL - 1
-    simd.store(slots, 0, picks)
+    simd.store(loader.slots, 0, picks)
     for first in range(0, min(count, PANEL), BAND):
-        addresses = slots[first:]
-        ahead = (
-            rows.address + addresses[0] * rows.row_stride + max(BAND * rows.row_stride, _LOOKAHEAD)
-        )
-        ahead = ahead if in_order and not rivals.rounded else 0
-        for i in range(BAND):
-            if not in_order and first + BAND < PANEL:
-                prefetch_row(rows, addresses[BAND + i])
-            if rivals.rounded:
-                _round_row(rows, addresses[i], rivals.origin, angular, line, rounded[i])
-                addresses[i] = rounded[i].ctypes.data
-            else:
-                addresses[i] = rows.address + addresses[i] * rows.row_stride
+        band, ahead = loader.slots[first:], 0
+        if not in_order:
+            for row in band[BAND : 2 * BAND]:
+                prefetch_row(rows, row)
+        _locate_band(rows, band, rivals, angular, loader)
+        if in_order and not rivals.rounded:  # rounding fetches its own rows
+            ahead = band[0] + max(BAND * rows.row_stride, _LOOKAHEAD)
         best = second = simd.fill(np.inf, np.float32, BAND)
         labels = simd.fill(0, np.int32, BAND)
         for label in range(0, len(rivals.exact), 2):
-            to_a, to_b = _distances(addresses, rivals.rough, label, 0 if label else ahead)
+            to_a, to_b = _distances(band, rivals.rough, label, 0 if label else ahead)
             best, second, labels = simd.keep_two(best, second, labels, to_a, label)
             best, second, labels = simd.keep_two(best, second, labels, to_b, label + 1)
             if label == 0:
