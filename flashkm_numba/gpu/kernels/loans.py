@@ -43,7 +43,11 @@ def write_loan(
     row_starts: Array, center_starts: Array, owners: Array, wanted: Array, takers: Array,
     found: Array, picked: Array, distances: Array, labels: Array, weights: Array, loan: Array,
 ) -> None:  # fmt: skip
-    """A warp a line. Its row and its taker each find their place by counting who comes first."""
+    """A warp a line. Its row and its taker each find their place by counting who comes first.
+
+    A problem has `found` rows in `picked`, and `wanted` empty clusters in `takers`, in any order.
+    `takers` is empty if the host will pair them.
+    """
     line = cuda.grid(1) >> 5
     if line >= len(loan):
         return

@@ -77,7 +77,7 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         n_columns = uint32(n_features + 1)
         magics = cuda.local.array((2, most_limbs), float64)
         set_magics(magics, sums, problem)
-        following = lines[ROW, uint32(min(change, int32(end - 1)))]
+        following = lines[ROW, uint32(min(change, int32(end - 1)))]  # looked up a turn early
         while change < end:
             row, old, new = following, lines[OLD, uint32(change)], lines[NEW, uint32(change)]
             change = int32(change + step)
@@ -92,7 +92,7 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
                 rest = mass if weighs else product(factor, float64(values[j]))
                 for limb in range(most_limbs - 1, -1, -1):
                     digit, rest = split(rest, magics[1, limb] if weighs else magics[0, limb])
-                    if int32(digit):
+                    if int32(digit):  # never in a limb that the sums lack
                         into = uint32(new * sums.n_limbs + limb) * n_columns + columns[j]
                         add(sums, table, origin, into, digit)
                         if old >= 0:
@@ -104,9 +104,11 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         points: Array, lines: Array, first: int, end: int, sums: Sums, problem: int, table: Array,
         origin: int,
     ) -> None:  # fmt: skip
-        """Neighboring threads take neighboring columns.
+        """A row has `needed` members, each with up to `_SHARE` columns that lie so far apart.
 
-        Neighboring rows take theirs in different orders, so that a warp's lanes seldom meet.
+        Neighboring threads are neighboring members. The block takes `step` rows at a time, or one
+        long row in turns. With a private table, neighboring rows take their columns in different
+        orders, so that a warp's lanes seldom meet at one sum.
         """
         n_columns, columns = points.shape[1] + 1, cuda.local.array(_SHARE, uint32)
         fewest = 1 if origin < 0 else min(n_columns, _FEWEST_ACROSS)
