@@ -31,7 +31,7 @@ def _timed_fit(
     """The median seconds of an iteration after the first, and the fit."""
     rows, starts, clock = validate.one_problem(points), np.array([0, len(init)]), []
     with sources.open_source(rows, backend, starts, limit) as source:
-        source.burst = lambda model: 1  # type: ignore[method-assign]
+        source.bursts = lambda model: (1, 1)  # type: ignore[method-assign]
         grid, centers = choose_grid(source, rules.EUCLIDEAN), backend.upload(init, np.float32)
         model = lloyd.new_model(backend, centers, starts, rules.EUCLIDEAN, grid, n_iter)
         fit = lloyd.run(source, model, lambda *_: clock.append(perf_counter()))

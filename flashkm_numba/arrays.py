@@ -109,12 +109,14 @@ def unwrap(array: Any, kind: Kind) -> Any:
     import cupy
     import torch
 
+    if array.requires_grad or array.is_neg():
+        array = array.detach().resolve_neg()
     # A bare capsule carries no stream, and needs none inside `ordered_with`.
     if array.dtype != torch.bfloat16:
-        return cupy.from_dlpack(torch.to_dlpack(array.detach().resolve_neg()))
+        return cupy.from_dlpack(torch.to_dlpack(array))
     from ml_dtypes import bfloat16
 
-    return cupy.from_dlpack(torch.to_dlpack(array.detach().view(torch.int16))).view(bfloat16)
+    return cupy.from_dlpack(torch.to_dlpack(array.view(torch.int16))).view(bfloat16)
 
 
 def wrap(array: Array, kind: Kind) -> Any:
@@ -193,7 +195,7 @@ def ordered_with(kind: Kind) -> Iterator[None]:
     with cupy.cuda.Device(kind.gpu):
         stream = cupy.cuda.get_current_stream()
         if kind.library == "torch":
-            handle = sys.modules["torch"].cuda.current_stream(kind.home).cuda_stream
+            handle = sys.modules["torch"].cuda.current_stream(kind.gpu).cuda_stream
             streams = cupy.cuda.Stream
             stream = streams.from_external(_ForeignStream(handle)) if handle else streams.null
         with stream:

@@ -178,13 +178,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             with devices.backend_for(self.device, kind, rows.points, n_distances) as backend:
                 run = fitting.fit_best(rows, backend, settings)
                 results = [arrays.wrap(a, kind) for a in (run.centers, run.labels, run.sizes)]
+                n_distinct = np.count_nonzero(backend.download(run.sizes))
         self._match_feature_names(X, reset=True)
         self.n_features_in_ = rows.points.shape[1]
         self.cluster_centers_, self.labels_, self.cluster_sizes_ = results
         self.inertia_, self.n_iter_, self.converged_ = run.inertia, run.n_iter, run.converged
         self.history_ = np.array([*map(tuple, run.history)], _HISTORY)
         self.device_ = backend.name
-        if (n_distinct := np.count_nonzero(run.sizes)) < self.n_clusters:
+        if n_distinct < self.n_clusters:
             warnings.warn(
                 f"Only {n_distinct} of n_clusters={self.n_clusters} clusters have points. "
                 "X may have too few distinct points.",

@@ -105,9 +105,9 @@ def _rounded_sum(terms: tuple[float, ...]) -> float:
 def totals_to_floats(totals: NDArray[np.int64]) -> NDArray[np.float64]:
     """Round each row of `TOTAL_LIMBS` limbs, once; too large a sum gives inf."""
     halves = totals.view("<u4")  # which float64 holds exactly
-    used = np.flatnonzero(halves.any(axis=0))
+    (used,) = np.maximum.reduce(halves).nonzero()
     with np.errstate(over="ignore"):
-        terms = np.ldexp(halves[:, used], _HALF_EXPONENTS[used])
+        terms = np.ldexp(halves.take(used, axis=1), _HALF_EXPONENTS.take(used))
     # By columns, since a list for each of many problems would set off the garbage collector.
     rows = zip([0.0] * len(totals), *terms.T.tolist(), strict=True)
     return np.array([*map(_rounded_sum, rows)])

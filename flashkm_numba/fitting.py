@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Run(NamedTuple):
 
     centers: Array
     labels: Array
-    sizes: Indices
+    sizes: Array
     inertia: float
     n_iter: int
     converged: bool
@@ -61,7 +62,7 @@ class _Fitter:
         self.rows, self.source, self.settings, self.grid = rows, source, settings, grid
         self.thresholds = lloyd.stop_thresholds(source, self.grid, settings.metric, settings.tol)
 
-    def run(self, centers: Array, title: str = "k-means", keep_history: bool = True) -> lloyd.Fit:
+    def run(self, centers: Array, title: str = "k-means", detailed: bool = True) -> lloyd.Fit:
         source, settings = self.source, self.settings
         source.forget()  # or the last run's model would last beside the new one
         model = lloyd.new_model(
@@ -74,26 +75,30 @@ class _Fitter:
             self.thresholds,
         )
         with watching(source, title if settings.verbose else None, model.max_iter) as watch:
-            fit = lloyd.run(source, model, watch, keep_history)
+            fit = lloyd.run(source, model, watch, detailed)
         if settings.metric == rules.EUCLIDEAN and not fit.inertia.all():
             refuse_underflow(source, model, fit.inertia)
         fit.inertia = self.rows.in_callers_weights(fit.inertia)
         return fit
 
-    def split(self, fit: lloyd.Fit) -> Iterator[Run]:
-        """Each problem of the fit that has just run."""
-        sizes, starts, row_starts = self.source.sizes(fit.model), fit.model.starts, self.rows.starts
-        for p, history in enumerate(fit.history):
-            own = slice(starts[p], starts[p + 1])
-            yield Run(
-                fit.model.centers[own],
-                fit.labels[row_starts[p] : row_starts[p + 1]],
-                sizes[own],
-                float(fit.inertia[p]),
-                int(fit.n_iter[p]),
-                bool(fit.converged[p]),
-                history,
-            )
+
+def _split(fit: lloyd.Fit, row_starts: Indices) -> Iterator[Run]:
+    """Each problem of a detailed fit, in arrays that are its own."""
+    numbers = fit.inertia.tolist(), fit.n_iter.tolist(), fit.converged.tolist(), fit.history
+    return map(
+        Run,
+        _parts(fit.model.centers, fit.model.starts),
+        _parts(fit.labels, row_starts),
+        _parts(fit.sizes, fit.model.starts),
+        *numbers,
+    )
+
+
+def _parts(array: Array, starts: Indices) -> Iterator[Array]:
+    if len(starts) == 2:
+        yield array
+    else:
+        yield from (array[start:stop].copy() for start, stop in pairwise(starts.tolist()))
 
 
 @contextmanager
@@ -133,7 +138,7 @@ def fit_batch(rows: Rows, backend: Backend, settings: Settings) -> lloyd.Fit:
     """One run of every problem."""
     with _open_fitter(rows, backend, settings) as fitter:
         centers = next(_starting_points(rows, fitter.source, settings))
-        return fitter.run(centers, keep_history=False)
+        return fitter.run(centers, detailed=False)
 
 
 def fit_best(rows: Rows, backend: Backend, settings: Settings) -> Run:
@@ -151,7 +156,7 @@ def fit_best(rows: Rows, backend: Backend, settings: Settings) -> Run:
 def _in_turn(fitter: _Fitter) -> Iterator[Run]:
     n_runs = fitter.settings.n_runs
     for i, centers in enumerate(_starting_points(fitter.rows, fitter.source, fitter.settings), 1):
-        yield from fitter.split(fitter.run(centers, f"k-means {i}/{n_runs}"))
+        yield from _split(fitter.run(centers, f"k-means {i}/{n_runs}"), fitter.rows.starts)
 
 
 def _worth_tiling(rows: Rows, backend: Backend, settings: Settings) -> bool:
@@ -181,13 +186,13 @@ def _together(single: _Fitter) -> Iterator[Run]:
             centers = next(_starting_points(copies, fitter.source, batch))
         else:
             centers = np.concatenate(list(_starting_points(rows, single.source, settings)))
-        for run in fitter.split(fitter.run(centers)):
-            yield run._replace(centers=run.centers.copy(), labels=run.labels.copy())
+        yield from _split(fitter.run(centers), copies.starts)
 
 
 def _same_partition(run: Run, other: Run) -> bool:
     """Whether the labels are the other's under new names, so that only rounding differs."""
-    ours, theirs = (np.sort(each.sizes[each.sizes > 0]) for each in (run, other))
+    both = arrays.to_host(run.sizes), arrays.to_host(other.sizes)
+    ours, theirs = (np.sort(sizes[sizes > 0]) for sizes in both)
     if len(ours) == len(theirs) and (ours != theirs).any():
         return False  # which spares fetching the labels from a GPU or a cluster
     return sources.is_renaming(run.labels, other.labels, len(run.sizes))

@@ -92,7 +92,8 @@ def refuse_underflow(source: Source, model: Model, inertia: NDArray[np.float64])
     tiny = np.ldexp(1.0, model.grid.lows[:, 0] + _FLOAT64[0]) < _SMALLEST_SQUARABLE
     suspect = tiny & (inertia == 0) & (np.diff(model.starts) > 1)
     if suspect.any():
-        largest = np.maximum.reduceat(source.sizes(model), model.starts[:-1])
+        sizes = source.backend.download(source.sizes(model))
+        largest = np.maximum.reduceat(sizes, model.starts[:-1])
         refuse(
             suspect & (largest == np.diff(source.starts)),
             "The rows of X differ so little that all squared distances underflow float64. "

@@ -17,6 +17,7 @@ Indices = NDArray[np.int64]
 
 USUAL_LIMBS = 4  # what memory is set aside for, until a survey has shown how many the sums need
 STREAMING_BUFFERS = 3  # chunks that are on their way to a GPU, or in use there
+EMPTY_SURVEY = np.inf, 0.0, np.inf, 0.0  # what `Source.survey` gives for no rows
 
 
 class Scattered(NamedTuple):
@@ -93,7 +94,8 @@ class Loan(NamedTuple):
 class Source(Protocol):
     """The rows of a batch, wherever they are, and their current labels.
 
-    Labels are int32, count from 0 within each problem, and are -1 before the first sweep.
+    Labels are int32, count from 0 within each problem, and are -1 before the first sweep. An
+    `Array` that a method returns may be on the host or still queued; `Backend.download` takes both.
     """
 
     backend: "Backend"  # where the model lives
@@ -122,14 +124,14 @@ class Source(Protocol):
     def label(self, model: Model) -> None:
         """Label the rows of every problem, whatever its state, and leave the model alone."""
 
-    def measure(self, model: Model, distances: Array | None = None) -> Indices:
-        """Total weight * distance to the labeled centers: [n_problems, exact.TOTAL_LIMBS].
+    def measure(self, model: Model, distances: Array | None = None) -> Array:
+        """Total weight * distance to the labeled centers: int64 [n_problems, exact.TOTAL_LIMBS].
 
         Each row's own float64 distance is written to `distances` if that is given.
         """
 
-    def sizes(self, model: Model) -> Indices:
-        """How many rows carry each center's label."""
+    def sizes(self, model: Model) -> Array:
+        """How many rows carry each center's label, as int64."""
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
         """For each problem named, up to that many of its farthest rows."""
@@ -166,8 +168,8 @@ class Source(Protocol):
         last row stands in. The candidate with the least new potential wins, the first on a tie.
         """
 
-    def burst(self, model: Model) -> int:
-        """How many iterations to queue before looking at the progress."""
+    def bursts(self, model: Model) -> tuple[int, int]:
+        """The iterations to queue before the first look at the progress, and the most at a time."""
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         """`step`, or a cheaper way to repeat it, which may wait for the next `Backend.download`."""

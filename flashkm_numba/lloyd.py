@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,21 +13,22 @@ from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source
 
 MOST_PROBLEMS_WITH_HISTORY = 64
 
-# Iterations that are queued behind a problem's last, or behind a starved one, are wasted.
-_FIRST_BURST, _STARVED_BURST = 3, 4
+_STARVED_BURST = 4  # iterations that are queued behind a starved one are wasted
 _CALM = 1 / 500  # with fewer of the labels changing, a fit may stop soon
 
 
 @dataclass
 class Fit:
-    """The outcome for a batch. Centers and labels stay where the source keeps them."""
+    """The outcome for a batch. Centers, labels and sizes stay where the source keeps them."""
 
     model: Model
     labels: Array
     inertia: NDArray[np.float64]
     n_iter: Indices
     converged: NDArray[np.bool_]
-    history: list[list[list[float]]]  # if kept; [problem][iteration]: labels changed, shift
+    # Only a detailed fit has these two.
+    sizes: Array | None
+    history: list[list[list[float]]]  # [problem][iteration]: labels changed, shift
 
 
 def new_model(
@@ -58,11 +60,15 @@ def new_model(
     )
 
 
-def inertia(source: Source, model: Model, distances: Array | None = None) -> NDArray[np.float64]:
+def inertia(source: Source, model: Model) -> NDArray[np.float64]:
     """Each problem's weighted sum of distances to the labeled centers."""
-    totals = exact.totals_to_floats(source.measure(model, distances))
-    refuse(np.isinf(totals), "The sum of squared distances overflows float64. Rescale X.")
-    return totals
+    return _rounded(source.backend.download(source.measure(model)))
+
+
+def _rounded(totals: Indices) -> NDArray[np.float64]:
+    sums = exact.totals_to_floats(totals)
+    refuse(np.isinf(sums), "The sum of squared distances overflows float64. Rescale X.")
+    return sums
 
 
 def stop_thresholds(
@@ -95,7 +101,7 @@ def run(
     source: Source,
     model: Model,
     watch: Callable[[Model, Indices], None] | None = None,
-    keep_history: bool = True,
+    detailed: bool = True,
 ) -> Fit:
     """Iterate until every problem has stopped, then label the rows by the final centers.
 
@@ -109,9 +115,8 @@ def run(
 
     source.forget()
     step = source.replayable(iterate)
-    history: list[list[list[float]]] = [[] for _ in model.starts[1:]] if keep_history else []
-    longest_burst = min(source.burst(model), rules.JOURNAL_LENGTH)
-    burst = longest_burst if backend.name == "cpu" else _FIRST_BURST  # the CPU wastes nothing
+    history: list[list[list[float]]] = [[] for _ in range(len(model.starts) - 1) if detailed]
+    burst, longest_burst = source.bursts(model)
     n_steps = _next_burst(burst, longest_burst, model.max_iter)
     starved = False
     n_unread = 0  # the most entries that a journal can have gained since it was read
@@ -128,7 +133,7 @@ def run(
         starved = n_in_state[rules.STARVED] > 0
         if watch and n_iter.any():
             watch(model, n_iter)
-        n_unread += n_steps * keep_history
+        n_unread += n_steps * detailed
         if not (starved or n_in_state[rules.RUNNING]):
             break
         n_left = model.max_iter - int(n_iter[state < rules.FIRST_FINAL].min())
@@ -136,25 +141,25 @@ def run(
         burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
         n_steps = _next_burst(burst, longest_burst, n_left)
         if n_unread + n_steps > rules.JOURNAL_LENGTH:
-            _extend_history(history, backend, model, n_iter)
+            _extend_history(history, backend.download(model.journal), n_iter)
             n_unread = 0
+    # The last passes are all queued before any is waited for, and the host works meanwhile.
+    journal = backend.download(model.journal) if detailed else ()
     if n_in_state[rules.STILL] < len(state):
         source.label(model)
-    converged, inertias = state != rules.EXHAUSTED, inertia(source, model)
-    if keep_history:
-        _extend_history(history, backend, model, n_iter)
-    return Fit(model, source.labels, inertias, n_iter, converged, history)
+    totals = source.measure(model)
+    sizes = source.sizes(model) if detailed else None
+    _extend_history(history, journal, n_iter)
+    converged, inertias = state != rules.EXHAUSTED, _rounded(backend.download(totals))
+    return Fit(model, source.labels, inertias, n_iter, converged, sizes, history)
 
 
 def _next_burst(wanted: int, longest: int, n_left: int) -> int:
     """A few iterations at the end are not worth another wait."""
-    return min(n_left if n_left <= wanted + 2 else wanted, longest)
+    return min(n_left if n_left <= wanted + 2 else wanted, longest, rules.JOURNAL_LENGTH)
 
 
-def _extend_history(
-    history: list[list[list[float]]], backend: Backend, model: Model, n_iter: Indices
-) -> None:
-    if len(history) <= MOST_PROBLEMS_WITH_HISTORY:
-        rings = backend.download(model.journal)
-        for entries, ring, count in zip(history, rings, n_iter.tolist(), strict=True):
+def _extend_history(history: list[list[list[float]]], journal: Any, n_iter: Indices) -> None:
+    if 0 < len(history) <= MOST_PROBLEMS_WITH_HISTORY:
+        for entries, ring, count in zip(history, journal, n_iter.tolist(), strict=True):
             entries += ring.take(np.arange(len(entries), count), axis=0, mode="wrap").tolist()

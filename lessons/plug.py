@@ -53,8 +53,8 @@ class PluggedSource(DenseBlock):
         self._assign_stage, self._update_stage = assign, update
         self._gpu_points = best_gpu().to_device(points)
 
-    def burst(self, model: Model) -> int:
-        return 1
+    def bursts(self, model: Model) -> tuple[int, int]:
+        return 1, 1
 
     def label(self, model: Model) -> None:
         if self._assign_stage is None:

@@ -40,7 +40,7 @@ def test_a_long_fit_in_memory_can_be_continued_after_ctrl_c(monkeypatch):
     model = KMeans(20, init=POINTS[:20], max_iter=2, tol=0, device="cpu")
     expected = model.fit(POINTS).cluster_centers_
     monkeypatch.setattr("flashkm_numba.progress._SECONDS_BETWEEN_COPIES", 0)
-    monkeypatch.setattr("flashkm_numba.lloyd.inertia", interrupt)
+    monkeypatch.setattr("flashkm_numba.exact.totals_to_floats", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         model.fit(POINTS)
     assert caught.value.n_iter == 2

@@ -60,7 +60,7 @@ def test_problems_starve_in_different_iterations(real_target, chunk_rows):
 def test_a_fit_that_starves_in_every_iteration_is_still_watched():
     points = np.repeat(datasets.gaussian(6, 2, np.float64), 50, axis=0)
     block, seen = CpuBackend().block(points, None, np.array([0, 300])), []
-    block.burst = lambda model: 2
+    block.bursts = lambda model: (2, 2)
     grid = choose_grid(block, rules.EUCLIDEAN)
     model = lloyd.new_model(
         block.backend, np.zeros((5, 2)), np.array([0, 5]), rules.EUCLIDEAN, grid, max_iter=3

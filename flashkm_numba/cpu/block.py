@@ -62,8 +62,8 @@ class Block(ABC):
     def forget(self) -> None:
         self._labels = self._labeled_by = None
 
-    def burst(self, model: Model) -> int:
-        return 1
+    def bursts(self, model: Model) -> tuple[int, int]:
+        return 1, 1
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step

@@ -60,11 +60,12 @@ class DenseBlock(Block):
         self._labeler = self._changes = None
         self._tables = {}
 
-    def burst(self, model: Model) -> int:
+    def bursts(self, model: Model) -> tuple[int, int]:
         """As many as take a moment. A batch has no progress bar, and gains by long bursts."""
         cost = len(self.points) * (self.n_features + 8) * (1 + len(model.centers) / 16)
         n_iterations = int(threads.LONGEST_CALL // cost) if len(self.starts) == 2 else math.inf
-        return int(max(1, min(n_iterations, rules.JOURNAL_LENGTH - 1)))
+        burst = int(max(1, min(n_iterations, rules.JOURNAL_LENGTH - 1)))
+        return burst, burst  # those behind a problem's last cost nothing
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         """The iterations of small problems are queued until the next download; see `iterate`."""

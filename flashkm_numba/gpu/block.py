@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba import rules
+from flashkm_numba import exact, rules
 from flashkm_numba.gpu import passes, plan, schedule, seed, skipping, strays
-from flashkm_numba.gpu.kernels.survey import INFINITY_BITS
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Launch, Program, Runtime
 from flashkm_numba.gpu.sweep import sweeps
 from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Scattered, Strays
 
+_FIRST_BURST = 3  # launches that are queued behind a problem's last iteration are wasted
 _STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
 
 
@@ -77,9 +77,7 @@ class GpuBlock:
 
     def survey(self) -> NDArray[np.float64]:
         inputs = self.points, self.weights
-        bits = Program(self.runtime, passes.survey, (self.starts,), *inputs).result()
-        bits[:, ::2] = INFINITY_BITS - bits[:, ::2]
-        return bits.view(np.float64)
+        return Program(self.runtime, passes.survey, (self.starts,), *inputs).result()
 
     def program(self, model: Model) -> Program:
         """The program that labels by this model, which is kept for the next call."""
@@ -107,19 +105,18 @@ class GpuBlock:
         program = self.program(model)
         program.run(program.parts.label)
 
-    def measure(self, model: Model, distances: Array | None = None) -> Indices:
-        return self._measuring(model, distances).result()
-
-    def _measuring(self, model: Model, distances: Array | None) -> Program:
-        return Program(
+    def measure(self, model: Model, distances: Array | None = None) -> Array:
+        totals = self.runtime.xp.empty((len(self.starts) - 1, exact.TOTAL_LIMBS), np.int64)
+        Program(
             self.runtime, passes.measure, (self.starts, model.starts, model.metric),
-            *self._rows(model.metric), model.centers, self.labels, distances,
+            *self._rows(model.metric), model.centers, self.labels, distances, totals,
         )  # fmt: skip
+        return totals
 
-    def sizes(self, model: Model) -> Indices:
-        facts = self.starts, model.starts
-        counts = Program(self.runtime, passes.count, facts, self.labels).result()
-        return counts.astype(np.int64)
+    def sizes(self, model: Model) -> Array:
+        sizes = self.runtime.xp.empty(len(model.centers), np.int64)
+        Program(self.runtime, passes.count, (self.starts, model.starts), self.labels, sizes)
+        return sizes
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
         wanted = np.zeros(len(self.starts) - 1, np.int32)
@@ -172,9 +169,9 @@ class GpuBlock:
         arguments = self.points, self.weights, sample, sample_starts, draws, starts
         return seed.plus_plus(self.runtime, *arguments)
 
-    def burst(self, model: Model) -> int:
+    def bursts(self, model: Model) -> tuple[int, int]:
         shape = self.n_rows, self.n_features, schedule.longest(model.starts)
-        return plan.burst(*shape, self.runtime.device)
+        return _FIRST_BURST, plan.burst(*shape, self.runtime.device)
 
     def replayable(self, step: Launch) -> Launch:
         replay, n_steps = self.runtime.replayable(step), 0
@@ -199,7 +196,7 @@ class GpuBlock:
         if not orders:
             return False
         distances = self.runtime.xp.empty(self.n_rows, np.float64)
-        self._measuring(model, distances)
+        self.measure(model, distances)
         orders.sort_rows(self.runtime, len(model.centers), self.labels, distances)
         if is_new := orders is not self._orders:
             del program, distances

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from flashkm_numba import exact
 from flashkm_numba.gpu import plan, schedule
 from flashkm_numba.gpu.kernels.centers import adopt_kernel, take_rows
 from flashkm_numba.gpu.kernels.common import THREADS
@@ -10,18 +9,22 @@ from flashkm_numba.gpu.kernels.measure import lengths_kernel, measure_kernel
 from flashkm_numba.gpu.kernels.sort import count_labels
 from flashkm_numba.gpu.kernels.survey import survey_kernel
 from flashkm_numba.gpu.kernels.transform import TILE, transform_kernel
-from flashkm_numba.gpu.recipe import Call, Recipe, Slot, call
+from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Recipe, Slot, call
 from flashkm_numba.gpu.rows import Rows, as_stored, storage_of
-from flashkm_numba.interface import Indices
+from flashkm_numba.interface import EMPTY_SURVEY, Indices
 
 
 def survey(recipe: Recipe, starts: Indices, points: Slot, weights: Slot | None) -> Slot:
-    """Each problem's extremes, as `kernels.survey` keeps them."""
+    """See `interface.Source.survey`."""
     rows = Rows(recipe, starts, points, weights)
-    extremes = recipe.zeros((len(starts) - 1, 4), np.int64)
+    extremes = recipe.empty((len(starts) - 1, 4), np.float64)
+    unseen = recipe.table(np.tile(EMPTY_SURVEY, (len(extremes), 1)), np.float64)
     team_bits = min(5, ((rows.n_features - 1) // 4).bit_length())
-    arguments = rows.points, rows.weights, rows.spans, team_bits, extremes
-    recipe.setup.append(rows.by_spans(survey_kernel(rows.storage), *arguments))
+    arguments = rows.points, rows.weights, rows.spans, team_bits, extremes.view(np.int64)
+    recipe.setup += (
+        Duplicate(extremes, unseen),
+        rows.by_spans(survey_kernel(rows.storage), *arguments),
+    )
     return extremes
 
 
@@ -38,15 +41,15 @@ def lengths(
 def measure(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, points: Slot,
     weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot, distances: Slot | None,
-) -> Slot:  # fmt: skip
+    totals: Slot,
+) -> None:  # fmt: skip
     """See `interface.Source.measure`."""
     rows = Rows(recipe, starts, points, weights, facts)
-    totals = recipe.zeros((len(starts) - 1, exact.TOTAL_LIMBS), np.int64)
     table, outputs = recipe.table, (distances or recipe.empty(0, np.float64), totals)
-    recipe.setup.append(
-        measuring(rows, table(center_starts), metric, centers, labels, table([1]), *outputs)
+    recipe.setup += (
+        Fill(totals, 0),
+        measuring(rows, table(center_starts), metric, centers, labels, table([1]), *outputs),
     )
-    return totals
 
 
 def measuring(
@@ -62,15 +65,18 @@ def measuring(
     )  # fmt: skip
 
 
-def count(recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot) -> Slot:
-    """The sizes of the clusters."""
+def count(
+    recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot, sizes: Slot
+) -> None:
+    """See `interface.Source.sizes`."""
     n_blocks, threads = plan.update_blocks(len(starts) - 1, recipe.device)
     spans = recipe.table(schedule.spans(starts, n_blocks, threads))
-    counts = recipe.zeros(int(center_starts[-1]), np.int32)
     n_words = min(schedule.longest(center_starts), plan.shared_words(recipe.device))
-    arguments = spans, recipe.table(center_starts), labels, counts
-    recipe.setup.append(call(count_labels, len(spans), threads, *arguments, shared=4 * n_words))
-    return counts
+    arguments = spans, recipe.table(center_starts), labels, sizes
+    recipe.setup += (
+        Fill(sizes, 0),
+        call(count_labels, len(spans), threads, *arguments, shared=4 * n_words),
+    )
 
 
 def adopt(recipe: Recipe, given: Slot, centers: Slot) -> Slot:

@@ -10,10 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import relocation
-from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Strays
+from flashkm_numba.interface import EMPTY_SURVEY, Array, Backend, Indices, Loan, Model, Strays
 from flashkm_numba.validate import Rows
-
-EMPTY_SURVEY = np.inf, 0.0, np.inf, 0.0
 
 
 def merge_surveys(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -51,8 +49,8 @@ class ChunkedSource(ABC):
         # A notebook keeps the last traceback, whose frames would keep buffers and workers' results.
         traceback.clear_frames(frames)
 
-    def burst(self, model: Model) -> int:
-        return 1
+    def bursts(self, model: Model) -> tuple[int, int]:
+        return 1, 1
 
     def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
         return step

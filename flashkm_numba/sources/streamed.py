@@ -13,12 +13,20 @@ from numpy.typing import NDArray
 
 from flashkm_numba import arrays, exact, rules
 from flashkm_numba.grid import center_dtype
-from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Source, Strays
+from flashkm_numba.interface import (
+    EMPTY_SURVEY,
+    Array,
+    Backend,
+    Indices,
+    Loan,
+    Model,
+    Source,
+    Strays,
+)
 from flashkm_numba.sources.budget import Plan, sample_bytes
 from flashkm_numba.sources.directions import plus_plus_by_angle
 from flashkm_numba.sources.feeds import Feed, InPlace, device_dtype, on_device
 from flashkm_numba.sources.merging import (
-    EMPTY_SURVEY,
     ChunkedSource,
     merge_strays,
     merge_surveys,
@@ -167,7 +175,7 @@ class StreamedSource(ChunkedSource):
             if self._labels is None:
                 block.label(chunk.view(model))
             own = None if distances is None else self.backend.zeros(block.labels.shape, np.float64)
-            totals[chunk.problems] += block.measure(chunk.view(model), own)
+            totals[chunk.problems] += self.backend.download(block.measure(chunk.view(model), own))
             if distances is not None:
                 distances[chunk.rows] = self.backend.download(own)
 
@@ -186,7 +194,7 @@ class StreamedSource(ChunkedSource):
             stand_ins = backend.zeros((int(chunk.starts[-1]), 1), np.uint8)
             block = backend.block(stand_ins, None, chunk.starts)
             block.labels = on_device(self.labels[chunk.rows], backend)
-            sizes[chunk.centers(model)] += block.sizes(chunk.view(model))
+            sizes[chunk.centers(model)] += backend.download(block.sizes(chunk.view(model)))
         return sizes
 
     def strays(self, model: Model, counts: dict[int, int]) -> dict[int, Strays]:
