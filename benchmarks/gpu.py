@@ -32,7 +32,7 @@ def wait() -> None:
 
 
 @functools.cache
-def _ceilings() -> tuple[float, float]:
+def ceilings() -> tuple[float, float]:
     """FLOP/s of a float16 matrix product, and bytes a second of a copy."""
     square = torch.ones((8192, 8192), dtype=torch.float16, device=_DEVICE)
     long = torch.ones(2**28, device=_DEVICE)
@@ -44,7 +44,7 @@ def _ceilings() -> tuple[float, float]:
 
 def describe() -> str:
     """The hardware."""
-    flops, bandwidth = _ceilings()
+    flops, bandwidth = ceilings()
     return (
         f"{torch.cuda.get_device_name()}: {flops / 1e12:.0f} TFLOP/s in float16, "
         f"{bandwidth / 1e12:.2f} TB/s"
@@ -121,7 +121,7 @@ def fit_case(shape: Shape, dtype: str) -> Case:
     if shape.n_problems == 1:
         ours = partial(_single, points[0], n_clusters=shape.n_clusters, init=init[0], tol=0)
     peers: dict[str, Contender] = {name: partial(_peer, name, points, init) for name in PEERS}
-    flops, bandwidth = _ceilings()
+    flops, bandwidth = ceilings()
     floor = max(shape.flops / flops, points.nbytes / bandwidth)
     return Case(str(shape), {OURS: ours, **peers}, floor)
 

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from benchmarks import workloads
 from benchmarks.race import N_ITERATIONS, OURS, best_seconds
@@ -22,24 +22,31 @@ def times_by_kernel(spans: Iterable[Span]) -> dict[str, list[float]]:
     return times
 
 
-def print_profile(name: str, dtype: str) -> None:
-    """A table of one fit's kernels, the costliest first."""
+def profile(call: Callable[[], object]) -> dict[str, list[float]]:
+    """`times_by_kernel` for what this call launches."""
     from torch import profiler
     from torch.autograd import DeviceType
 
+    from benchmarks.gpu import wait
+
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
+        call()
+        wait()
+    return times_by_kernel(
+        (event.time_range.start, event.time_range.end, event.name)
+        for event in recording.events()
+        if event.device_type == DeviceType.CUDA
+    )
+
+
+def print_profile(name: str, dtype: str) -> None:
+    """A table of one fit's kernels, the costliest first."""
     from benchmarks.gpu import fit_case, wait
 
     shape = workloads.GPU[name]
     fit = fit_case(shape, dtype).contenders[OURS]
     seconds = best_seconds(lambda: fit(N_ITERATIONS), wait)
-    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
-        fit(N_ITERATIONS)
-        wait()
-    times = times_by_kernel(
-        (event.time_range.start, event.time_range.end, event.name)
-        for event in profile.events()
-        if event.device_type == DeviceType.CUDA
-    )
+    times = profile(lambda: fit(N_ITERATIONS))
     busy = sum(map(sum, times.values()))
     print(f"\n{name}, {dtype}: {1e3 * seconds:.2f} ms, the GPU busy for {busy / 1e3:.2f} ms\n")
     print("| kernel | launches | µs in all | the longest |\n| --- | ---: | ---: | ---: |")

@@ -3,6 +3,7 @@
 N and K choose among a handful of kernels for each D and dtype, but are compiled into none.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
@@ -16,6 +17,8 @@ _MOST_SCANNED_ROWS = 16
 _ROWS_A_PROBLEM = 1024  # packing its panel and padding its tile cost a screen as much as these
 _NARROW_PANEL = 64  # for so few centers, a wider one would be mostly padding
 _MOST_SKIPPING_BYTES = 1 << 28
+_GLOBAL_ATOMIC = 4  # costs as much as this many in shared memory
+_SHORT_ROW_SUMS = 32  # a row that adds to no more is cheaper to add than to sort
 
 
 class Device(NamedTuple):
@@ -107,8 +110,7 @@ class Update(NamedTuple):
     """What a block does with its changed rows; see `kernels.update`."""
 
     most_scattered: int  # up to this many go straight to the sums
-    private: bool = False  # whether more go to a private table
-    sorts: bool = False  # or are sorted
+    most_unsorted: int  # up to this many go to a private table, and more are sorted
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -166,6 +168,12 @@ def settling(n_features: int) -> Few:
     return Few(team, min(4, ceil_div(n_features, 4 * team)))
 
 
+def packing_team(n_words: int) -> int:
+    """Lanes for a row of so many words. Memory is quicker when they read long runs."""
+    widest = 32 if n_words >= 128 else 16
+    return min(widest, max(gcd(n_words, 64) // 2, 8 if n_words > 8 else 4))
+
+
 def few_fit(few: Few, n_clusters: int, device: Device) -> bool:
     """Whether the rows fit in registers, and the centers, even as float64, in shared memory."""
     return few.n_quads <= 8 and 8 * n_clusters * few.width <= min(device.shared_bytes, 128 << 10)
@@ -179,11 +187,11 @@ def few_is_quicker(
     Costs are in units of a subtraction and a multiplication, as fitted on an H200.
     """
     few = few_kernel(n_features)
-    own = n_clusters * (few.width + 2 * few.team + 1)
+    own = n_clusters * (few.width + 2 * few.team + 1) * (1.5 if few.team > 2 else 1)
     if n_features < _FEWEST_SCREENED_FEATURES:
         rival, launches = 120 + 2.5 * n_clusters, 1 << 26
     else:
-        rival, launches = 480 + n_features, 1 << 27
+        rival, launches = max(440, 7 * (n_features - 32)), 1 << 27
     n_rows = max(n_rows, 256 * device.n_multiprocessors // few.team)  # fewer take just as long
     excess = n_rows * own - (n_rows + _ROWS_A_PROBLEM * n_problems) * rival
     return not device.small and excess <= launches * device.n_multiprocessors / 132
@@ -199,7 +207,8 @@ def cells_pay(n_rows: int, n_features: int, n_clusters: int, n_problems: int) ->
     """Whether the map is fine enough to spare most distances, and those are worth a launch."""
     side = cell_side(n_rows // n_problems, n_features, n_clusters)
     fine = (side / 4) ** n_features >= n_clusters
-    return fine and n_clusters >= 24 and n_rows * n_clusters >= 1 << 24
+    n_spared = n_clusters - 3 * (n_features + 1)  # a row's own cell costs as much as the rest
+    return fine and n_rows * n_spared >= 1 << 23
 
 
 def choose_assign(
@@ -249,17 +258,21 @@ def choose_update(
 ) -> Update:
     """A table that fits in shared memory means few sums, and so heavy contention for them.
 
-    It costs an atomic a value, though, so long rows in bulk are still cheaper to sort. Sorting has
-    its launches to repay, which takes some millions of atomics. A block has up to `span` rows.
+    It costs atomics for each value, though, so long rows in bulk are still cheaper to sort. Sorting
+    has its launches to repay, which takes some millions of atomics. A block has up to `span` rows.
     """
     row_sums = n_limbs * (n_features + 1)
     worth_a_sort = 64 if device.small else device.n_multiprocessors << 16  # atomics
     in_bulk = n_rows * row_sums > 2 * worth_a_sort
-    if 2 * most_clusters * row_sums <= shared_words(device) and (n_features <= 32 or not in_bulk):
-        return Update(most_clusters // 4, private=True)
-    if in_bulk:
-        return Update(worth_a_sort * span // (4 * n_rows * row_sums), sorts=True)
-    return Update(span)
+    repay_a_sort = worth_a_sort * span // (n_rows * row_sums)  # of a block's rows
+    if 2 * most_clusters * row_sums > shared_words(device):
+        most_scattered = repay_a_sort // _GLOBAL_ATOMIC if in_bulk else span
+        return Update(most_scattered, most_unsorted=most_scattered)
+    most_unsorted = span
+    if in_bulk and row_sums > _SHORT_ROW_SUMS:  # long rows and few clusters crowd a table
+        share = (_SHORT_ROW_SUMS / row_sums) ** 2 * min(most_clusters, 8) / 16
+        most_unsorted = max(repay_a_sort, int(share * span))
+    return Update(min(most_clusters // 4, most_unsorted), most_unsorted)
 
 
 def shared_words(device: Device) -> int:

@@ -87,6 +87,6 @@ class Rows:
         n_words = plan.ceil_div(self.n_features, screen.depth) * screen.depth // 2
         words = self.recipe.empty((self.count, n_words), np.uint32)
         row_info = self.recipe.empty((self.count, 2), np.float32)
-        kernel = pack_rows_kernel(self.storage, 4 if screen.depth == 16 else 8, plain)
+        kernel = pack_rows_kernel(self.storage, plan.packing_team(n_words), plain)
         pack = self.by_spans(kernel, self.points, self.spans, frame, words, row_info)
         return pack, words.flat(), row_info

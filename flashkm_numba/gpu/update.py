@@ -7,7 +7,12 @@ from flashkm_numba.gpu import plan, schedule
 from flashkm_numba.gpu.kernels.changes import LINES, Changes
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starved, move_centers
-from flashkm_numba.gpu.kernels.segments import Sums, segments_kernel, threads_per_run
+from flashkm_numba.gpu.kernels.segments import (
+    Sums,
+    resident_blocks,
+    segments_kernel,
+    threads_per_run,
+)
 from flashkm_numba.gpu.kernels.sort import BUNDLE, Sort, place_buckets, place_moves
 from flashkm_numba.gpu.kernels.update import update_kernel
 from flashkm_numba.gpu.recipe import Duplicate, Fill, Recipe, Slot, Step, Steps, call
@@ -51,26 +56,28 @@ def update_steps(
     choice = plan.choose_update(
         rows.count, rows.n_features, most_clusters, n_limbs, span, recipe.device
     )
-    n_buckets = n_centers * choice.sorts
-    n_bundles = 2 * rows.count // BUNDLE * choice.sorts + n_buckets
+    sorts, private = choice.most_unsorted < span, choice.most_scattered < choice.most_unsorted
+    n_buckets = n_centers * sorts
+    n_bundles = 2 * rows.count // BUNDLE * sorts + n_buckets
     sort = Sort(
         ends=empty(len(spans), np.int32),
-        counts=(recipe.zeros if choice.sorts else empty)(n_buckets + 1, np.int32),
+        counts=(recipe.zeros if sorts else empty)(n_buckets + 1, np.int32),
         offsets=empty(n_buckets, np.int32),
         moves=empty(BUNDLE * n_bundles, np.int32),
         clusters=empty(n_bundles, np.int32),
     )
     most_limbs = n_limbs if n_limbs <= 4 else plan.power_of_two(n_limbs)
-    n_words = most_clusters * (2 * limbs.size // n_centers if choice.private else choice.sorts)
+    n_words = most_clusters * (2 * limbs.size // n_centers if private else sorts)
     update = call(
         update_kernel(rows.storage.dtype, most_limbs), len(spans), threads,
-        rows.points, spans, batch, changes, sort, sums, choice.most_scattered,
+        rows.points, spans, batch, changes, sort, sums, choice,
         shared=4 * min(n_words, plan.shared_words(recipe.device)),
     )  # fmt: skip
-    if not choice.sorts:
+    if not sorts:
         return [update]
     fewest_blocks = plan.ceil_div(threads_per_run(rows.n_features), THREADS)
-    blocks = max(plan.filling_blocks(recipe.device), fewest_blocks)
+    resident = plan.filling_blocks(recipe.device, resident_blocks(rows.storage, most_limbs))
+    blocks = max(resident, fewest_blocks)
     return [
         update,
         call(place_buckets, plan.ceil_div(n_buckets, THREADS), THREADS, sort),

@@ -6,11 +6,11 @@ from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
-from flashkm_numba.gpu.kernels.warp import ALL_LANES, reserve
+from flashkm_numba.gpu.kernels.warp import ALL_LANES
 from flashkm_numba.interface import Array
 
 _LOOKS = 8  # rows that a thread has in flight
-ROW, OLD, NEW, ARRIVAL, DEPARTURE = range(5)  # the last two are ranks; see `sort`
+ROW, OLD, NEW, DEPARTURE, ARRIVAL = range(5)  # the last two are ranks, in the order of the labels
 LINES = 5
 
 
@@ -28,25 +28,30 @@ def list_changes(changes: Changes, first: int, last: int) -> int:
     if cuda.threadIdx.x == 0:
         end[0] = first
     cuda.syncthreads()
+    movers, lower_lanes = cuda.local.array(_LOOKS, uint32), uint32((1 << cuda.laneid) - 1)
+    rows, olds, news = changes.lines[ROW], changes.lines[OLD], changes.lines[NEW]
     own = int32(first + _LOOKS * (cuda.threadIdx.x & -32) + cuda.laneid)
-    while own - cuda.laneid < last:
+    while int32(own - cuda.laneid) < last:
         for i in range(_LOOKS):
             row = uint32(own + 32 * i)
             new[i], old[i] = 0, 0
-            if row < last:
+            if row < uint32(last):
                 new[i], old[i] = changes.labels[row], changes.previous[row]
-        count = int32(0)
+        count, place = int32(0), int32(0)
         for i in range(_LOOKS):
-            count = int32(count + (new[i] != old[i]))
-        place = cuda.shfl_sync(ALL_LANES, reserve(end, 0, count), 0)
-        for i in range(_LOOKS):  # neighbors write to neighboring places
-            movers = uint32(cuda.ballot_sync(ALL_LANES, new[i] != old[i]))
-            if new[i] != old[i]:
-                row, lines = uint32(own + 32 * i), changes.lines
-                at = uint32(place + cuda.popc(uint32(movers & (1 << cuda.laneid) - 1)))
-                lines[ROW, at], lines[OLD, at], lines[NEW, at] = row, old[i], new[i]
-                changes.previous[row] = new[i]
-            place = int32(place + cuda.popc(movers))
+            movers[i] = cuda.ballot_sync(ALL_LANES, new[i] != old[i])
+            count = int32(count + cuda.popc(movers[i]))
+        if count:
+            if cuda.laneid == 0:
+                place = cuda.atomic.add(end, 0, count)
+            place = cuda.shfl_sync(ALL_LANES, place, 0)
+            for i in range(_LOOKS):  # neighbors write to neighboring places
+                if new[i] != old[i]:
+                    row = uint32(own + 32 * i)
+                    at = uint32(place + cuda.popc(uint32(movers[i] & lower_lanes)))
+                    rows[at], olds[at], news[at] = row, old[i], new[i]
+                    changes.previous[row] = new[i]
+                place = int32(place + cuda.popc(movers[i]))
         own = int32(own + _LOOKS * cuda.blockDim.x)
     cuda.syncthreads()
     return end[0]

@@ -36,17 +36,21 @@ def few_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
     element, coordinate = (float32 if s.narrow else float64 for s in (storage, center_storage))
     team, n_quads, width = plan.team, plan.n_quads, plan.width
     mapped, n_axes = plan.n_axes > 0, max(plan.n_axes, 1)
+    n_in_flight = min(8, width // 4)  # of the centers' values, for each thread
     blocks = 5 if n_quads == 1 and storage.narrow else 4 if n_quads <= 4 else 3
 
     @device
     def load_centers(centers: Array, base: int, n_clusters: int, table: Array) -> None:
         """Zeros pad the rows and the centers alike, so the loop over them needs no test."""
-        index = uint32(cuda.threadIdx.x)
-        while index < n_clusters * width:
-            center, feature = divmod(index, uint32(width))
-            inside = feature < centers.shape[1]
-            table[index] = centers[uint32(base + center), feature] if inside else coordinate(0)
-            index = uint32(index + cuda.blockDim.x)
+        values, first = cuda.local.array(n_in_flight, coordinate), uint32(cuda.threadIdx.x)
+        while first < n_clusters * width:
+            for i in range(n_in_flight):
+                center, feature = divmod(uint32(first + i * cuda.blockDim.x), uint32(width))
+                inside = center < n_clusters and feature < centers.shape[1]
+                values[i] = centers[uint32(base + center), feature] if inside else coordinate(0)
+            for i in range(n_in_flight):
+                if first < n_clusters * width:
+                    table[first], first = values[i], uint32(first + cuda.blockDim.x)
         cuda.syncthreads()
 
     @device

@@ -22,8 +22,7 @@ from flashkm_numba.interface import Array
 _TEAM = 8  # lanes that flush together
 _WEIGHT, _LINES = 4, 5  # a thread's totals have a line for each of four features, and for weights
 _BOARD = 4 * THREADS
-_SHORTEST_RUN = 2  # bundles
-_MOST_UNFLUSHED = 1 << 18  # bundles; float64 adds the digits of so many without rounding
+_MOST_UNFLUSHED = 1 << 17  # bundles; float64 adds the digits of so many without rounding
 
 
 class Sums(NamedTuple):
@@ -39,12 +38,23 @@ def threads_per_run(n_features: int) -> int:
     return _TEAM * -(-n_features // (4 * _TEAM))
 
 
+def resident_blocks(storage: Storage, most_limbs: int) -> int:
+    """Of `sum_segments` on a multiprocessor: as many as leave registers for a bundle's values."""
+    return 3 if storage.dtype in ("float16", "bfloat16") and most_limbs == 1 else 2
+
+
 @device
 def set_magics(magics: Array, sums: Sums, problem: int) -> None:
     """Each limb's `exact.rounder`: a line for the features, and one for the weights."""
     for kind in range(2):
         for limb in range(magics.shape[1]):
             magics[kind, limb] = rounder(sums.lows[uint32(problem), kind], limb)
+
+
+@device
+def _moves_of(sort: Sort, bundle: int) -> tuple[int, ...]:
+    first = uint32(BUNDLE * bundle)
+    return load4(sort.moves, first) + load4(sort.moves, uint32(first + 4))
 
 
 @device
@@ -66,7 +76,8 @@ def segments_kernel(storage: Storage, most_limbs: int) -> Any:
     threads of a run also share its weights.
     """
     read4, element = quad_reader(storage), float32 if storage.narrow else float64
-    blocks = 3 if storage.narrow and most_limbs <= 2 else 2
+    blocks = resident_blocks(storage, most_limbs)
+    unscaled = most_limbs == 1  # a product with a weight or a length has 53 bits, and takes two
 
     @device
     def add_term(term: float, magics: Array, totals: Array) -> None:
@@ -87,9 +98,11 @@ def segments_kernel(storage: Storage, most_limbs: int) -> Any:
             values[i, 0], values[i, 1], values[i, 2], values[i, 3] = four
         own = moves[0]
         for i in range(BUNDLE):
-            factor = _signed(per_row(sums.factors, _row_of(moves, moves[i])), moves[i])
+            factor = 1.0 if unscaled else per_row(sums.factors, _row_of(moves, moves[i]))
+            factor = _signed(factor, moves[i])
             for j in range(4):
-                add_term(product(factor, float64(values[i, j])), magics[0], totals[j])
+                x = float64(values[i, j])
+                add_term(factor * x if unscaled else product(factor, x), magics[0], totals[j])
             own = moves[i] if quad == i else own
         if quad < BUNDLE:
             mass = per_row(sums.masses, _row_of(moves, own))
@@ -124,13 +137,13 @@ def segments_kernel(storage: Storage, most_limbs: int) -> Any:
         width = uint32(_TEAM * ((n_features + 4 * _TEAM - 1) // (4 * _TEAM)))
         n_runs = uint32(cuda.gridsize(1)) // width
         run, quad = divmod(uint32(cuda.grid(1)), width)
-        length = max(_SHORTEST_RUN, uint32(n_bundles + n_runs - 1) // uint32(n_runs))
+        length = uint32(n_bundles + n_runs - 1) // uint32(n_runs)
         bundle, end = int32(run * length), int32(min((run + 1) * length, n_bundles))
         if bundle >= end:
             return
         totals = cuda.local.array((_LINES, most_limbs), float64)
         magics = cuda.local.array((2, most_limbs), float64)
-        moves, cluster = load4(sort.moves, BUNDLE * bundle), sort.clusters[uint32(bundle)]
+        moves, cluster = _moves_of(sort, bundle), sort.clusters[uint32(bundle)]
         fresh = True
         while cluster >= 0:
             if fresh:
@@ -142,7 +155,7 @@ def segments_kernel(storage: Storage, most_limbs: int) -> Any:
                         totals[j, limb] = 0
             # The next bundle is looked up first, so that its rows need not wait for that.
             bundle = int32(bundle + 1)
-            next_moves = load4(sort.moves, BUNDLE * min(bundle, end - 1))
+            next_moves = _moves_of(sort, min(bundle, int32(end - 1)))
             next_cluster = sort.clusters[uint32(bundle)] if bundle < end else int32(-1)
             add_bundle(rows, sums, moves, int32(quad), magics, totals)
             fresh = next_cluster != cluster or bundle % _MOST_UNFLUSHED == 0

@@ -15,13 +15,16 @@ from typing import NamedTuple
 from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.changes import ARRIVAL, DEPARTURE, NEW, OLD, ROW, Changes
+from flashkm_numba.gpu.kernels.changes import DEPARTURE, LINES, OLD, ROW, Changes
 from flashkm_numba.gpu.kernels.common import Batch, device, entry, stretch
 from flashkm_numba.gpu.kernels.warp import reserve, take_ticket
 from flashkm_numba.gpu.kernels.wide import clear
+from flashkm_numba.gpu.ptx import store4
 from flashkm_numba.interface import Array
 
-BUNDLE = 4
+BUNDLE = 8
+_AHEAD = 4  # changes that a thread has in flight
+_DIRECTIONS = 2  # out and in: the lines from `OLD` on, and those from `DEPARTURE` on
 
 
 class Sort(NamedTuple):
@@ -59,17 +62,20 @@ def rank_moves(
     """A block takes its span's changes. With a histogram, a first round only counts them."""
     ranking = n_clusters > len(histogram)
     clear(histogram, 0 if ranking else n_clusters)
+    labels = cuda.local.array((_AHEAD, _DIRECTIONS), int32)
     while True:
         change = int32(first + cuda.threadIdx.x)
-        while change - cuda.laneid < end:
-            at, old, new = uint32(change), int32(-1), int32(-1)
-            if change < end:
-                old, new = lines[OLD, at], lines[NEW, at]
-            arrival = _count(new, counts, n_clusters, histogram)
-            departure = _count(old, counts, n_clusters, histogram)
-            if ranking and change < end:
-                lines[ARRIVAL, at], lines[DEPARTURE, at] = arrival, departure
-            change = int32(change + cuda.blockDim.x)
+        while int32(change - cuda.laneid) < end:
+            for i in range(_AHEAD):
+                at = uint32(change + i * cuda.blockDim.x)
+                for inward in range(_DIRECTIONS):
+                    labels[i, inward] = lines[OLD + inward, at] if at < uint32(end) else int32(-1)
+            for i in range(_AHEAD):
+                for inward in range(_DIRECTIONS):
+                    rank = _count(labels[i, inward], counts, n_clusters, histogram)
+                    if ranking and labels[i, inward] >= 0:
+                        lines[DEPARTURE + inward, uint32(change + i * cuda.blockDim.x)] = rank
+            change = int32(change + _AHEAD * cuda.blockDim.x)
         if ranking:
             return
         _publish(counts, n_clusters, histogram)
@@ -84,16 +90,15 @@ def place_buckets(sort: Sort) -> None:
     offset = reserve(sort.counts, n_buckets, (count + BUNDLE - 1) // BUNDLE)
     if count:
         sort.offsets[bucket], sort.counts[bucket] = offset, 0
-        for rank in range(BUNDLE - 1):
-            if rank < -count % BUNDLE:
-                sort.moves[offset * BUNDLE + count + rank] = 0
+        last = BUNDLE * (offset + (count - 1) // BUNDLE)  # moves will overwrite what is no padding
+        for quad in range(BUNDLE // 4):
+            store4(sort.moves, last + 4 * quad, (int32(0), int32(0), int32(0), int32(0)))
 
 
 @device
-def _place(sort: Sort, cluster: int, offset: int, rank: int, move: int) -> None:
-    position = uint32(offset * BUNDLE + rank)
+def _place(sort: Sort, cluster: int, position: int, move: int) -> None:
     sort.moves[position] = move
-    if rank % BUNDLE == 0:
+    if position % BUNDLE == 0:
         sort.clusters[position // BUNDLE] = cluster
 
 
@@ -101,16 +106,26 @@ def _place(sort: Sort, cluster: int, offset: int, rank: int, move: int) -> None:
 def place_moves(spans: Array, batch: Batch, changes: Changes, sort: Sort) -> None:
     """A block a span, as for `rank_moves`. No atomics are needed."""
     problem, first, _ = entry(spans, cuda.blockIdx.x)
-    lines, change, end = changes.lines, uint32(first + cuda.threadIdx.x), sort.ends[cuda.blockIdx.x]
+    change, end = int32(first + cuda.threadIdx.x), sort.ends[cuda.blockIdx.x]
+    base, found = batch.center_starts[uint32(problem)], cuda.local.array((_AHEAD, LINES), int32)
+    offsets = cuda.local.array((_AHEAD, _DIRECTIONS), int32)
     while change < end:
-        base, row = batch.center_starts[uint32(problem)], lines[ROW, change]
-        into, out_of = base + lines[NEW, change], base + lines[OLD, change]
-        arrival, departure = lines[ARRIVAL, change], lines[DEPARTURE, change]
-        offset = sort.offsets[uint32(into)]
-        if out_of >= base:
-            _place(sort, out_of, sort.offsets[uint32(out_of)], departure, -(row + 1))
-        _place(sort, into, offset, arrival, row + 1)
-        change = uint32(change + cuda.blockDim.x)
+        for i in range(_AHEAD):
+            at = uint32(min(int32(change + i * cuda.blockDim.x), int32(end - 1)))
+            for line in range(LINES):
+                found[i, line] = changes.lines[line, at]
+        for i in range(_AHEAD):
+            for inward in range(_DIRECTIONS):
+                offsets[i, inward] = sort.offsets[
+                    uint32(base + max(found[i, OLD + inward], int32(0)))
+                ]
+        for i in range(_AHEAD):  # no store comes earlier, since it would hold up the loads
+            for inward in range(_DIRECTIONS):
+                label, move = found[i, OLD + inward], (found[i, ROW] + 1) * (1 if inward else -1)
+                if change < end and label >= 0:
+                    position = uint32(BUNDLE * offsets[i, inward] + found[i, DEPARTURE + inward])
+                    _place(sort, base + label, position, move)
+            change = int32(change + cuda.blockDim.x)
 
 
 @cuda.jit(launch_bounds=1024)

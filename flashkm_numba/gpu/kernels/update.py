@@ -1,7 +1,7 @@
 """The update. Each block lists its span's changed rows, and picks a way to move them by how many.
 
-A few go straight to the sums with global atomics. Many would contend there, so they are gathered in
-a private table in shared memory if the sums fit in one, and else ranked for the sort-inverse.
+A few go straight to the sums with global atomics. More would contend there, so they are gathered in
+a private table in shared memory, or ranked for the sort-inverse; see `plan.choose_update`.
 """
 
 from typing import Any
@@ -25,6 +25,7 @@ from flashkm_numba.gpu.kernels.common import (
 from flashkm_numba.gpu.kernels.segments import Sums, set_magics
 from flashkm_numba.gpu.kernels.sort import Sort, rank_moves
 from flashkm_numba.gpu.kernels.wide import clear
+from flashkm_numba.gpu.plan import Update
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
@@ -126,14 +127,14 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
     @cuda.jit(launch_bounds=1024)
     def update(
         points: Array, spans: Array, batch: Batch, changes: Changes, sort: Sort, sums: Sums,
-        most_scattered: int,
+        plan: Update,
     ) -> None:  # fmt: skip
         problem, first, last = entry(spans, cuda.blockIdx.x)
         end = list_changes(changes, first, last if is_running(batch, problem) else first)
         base, n_clusters = stretch(batch.center_starts, problem)
-        thread, many = cuda.threadIdx.x, end - first > most_scattered
+        thread, sorts = cuda.threadIdx.x, end - first > plan.most_unsorted
         if thread == 0:
-            sort.ends[cuda.blockIdx.x] = end if many else first
+            sort.ends[cuda.blockIdx.x] = end if sorts else first
             if cuda.blockIdx.x == 0:
                 sort.counts[len(sort.offsets)] = 0
             if end > first:
@@ -141,14 +142,15 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         if end == first:
             return
         table = cuda.shared.array(0, uint32)
-        if many and len(sort.offsets):
+        if sorts:
             rank_moves(changes.lines, first, end, sort.counts[base:], n_clusters, table)
             return
         points = rows_of(points, problem)
         pitch = sums.n_limbs * (points.shape[1] + 1)
-        n_private = int32(n_clusters * pitch if many else 0)
+        private = end - first > plan.most_scattered
+        n_private = int32(n_clusters * pitch if private else 0)
         clear(table, 2 * n_private)
-        origin = -n_private if many else base * pitch
+        origin = -n_private if private else base * pitch
         while first < end:
             stop = int32(min(end, first + _MOST_UNFLUSHED))
             spread_moves(points, changes.lines, first, stop, sums, problem, table, origin)

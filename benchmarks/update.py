@@ -1,0 +1,49 @@
+"""The GPU's update against one read of the rows and their labels: python -m benchmarks.update"""
+
+import warnings
+from functools import partial
+
+import torch
+
+from benchmarks.gpu import Tensor, ceilings
+from benchmarks.kernels import profile
+from benchmarks.race import N_ITERATIONS
+from benchmarks.workloads import M
+from flashkm_numba import KMeans
+
+_N_CLUSTERS = 1024
+_ROWS = [("float16", 128), ("float32", 128), ("float32", 256), ("float16", 768), ("float32", 768)]
+_SORTING = "update", "place_buckets", "place_moves"
+
+
+def update_microseconds(points: Tensor, init: Tensor, n_iter: int) -> tuple[float, float]:
+    """Of a fit's last update: listing and sorting the moves, and adding them up."""
+    fit = partial(KMeans(len(init), init=init, max_iter=n_iter, tol=0).fit, points)
+    with warnings.catch_warnings(action="ignore"):  # skewed centers leave clusters empty
+        fit()
+        times = profile(fit)
+    return sum(times[kernel][-1] for kernel in _SORTING), times["sum_segments"][-1]
+
+
+def main() -> None:
+    """Times are in units of one read. In a skewed update, one cluster takes every row."""
+    print(f"| row | one read, µs | every row moves | sorting alone | skewed | {N_ITERATIONS}th |")
+    print("| --- |" + " ---: |" * 5)
+    torch.manual_seed(0)
+    for dtype, n_features in _ROWS:
+        points = torch.randn((M, n_features), device="cuda").to(getattr(torch, dtype))
+        init = points[:_N_CLUSTERS]
+        skewed = torch.cat([init[:1], init[1:] + 10])
+        read = 1e6 * (points.nbytes + 4 * M) / ceilings()[1]
+        sorting, adding = update_microseconds(points, init, 1)
+        others = (
+            update_microseconds(points, skewed, 1),
+            update_microseconds(points, init, N_ITERATIONS),
+        )
+        shares = [time / read for time in (sorting + adding, sorting, *map(sum, others))]
+        cells = " | ".join(f"{share:.2f}" for share in shares)
+        print(f"| {n_features} {dtype} | {read:.0f} | {cells} |")
+
+
+if __name__ == "__main__":
+    main()
