@@ -115,3 +115,14 @@ def test_pieces_cover_each_row_once_with_the_costliest_first(problems, size):
         owners[first:last] = problem
     assert (owners == schedule.owners(row_starts)).all()
     assert (np.diff(np.diff(center_starts)[pieces[:, 0]]) <= 0).all()
+
+
+@given(st.integers(1, 5000), st.sampled_from([16, 128, 192]), st.sampled_from([64, 128, 256]))
+def test_a_triangle_has_each_center_meet_the_panels_from_its_own_on(n_centers, tile_rows, width):
+    met = np.zeros((n_centers, -(-n_centers // width)), int)
+    for _, first, last, panel, count in schedule.triangle(n_centers, tile_rows, width, 7):
+        assert panel + count <= met.shape[1]
+        met[first:last, panel : panel + count] += 1
+    ahead = np.arange(met.shape[1]) - np.arange(n_centers)[:, None] // width
+    assert (met[ahead >= 0] == 1).all()
+    assert not met[ahead < -tile_rows // width].any()

@@ -16,6 +16,7 @@ from flashkm_numba.gpu import plan, screening
 from flashkm_numba.gpu.kernels import cells, certify, direct, reach, screen_mma
 from flashkm_numba.gpu.recipe import Fill, Steps
 from flashkm_numba.gpu.rows import Rows
+from flashkm_numba.gpu.skipping import Orders
 from flashkm_numba.grid import center_dtype, choose_grid
 from flashkm_numba.interface import Scattered
 from reference import datasets, oracle
@@ -197,6 +198,57 @@ def test_skipping(name, metric, monkeypatch):
         assert skipping_fit(backend, points, centers, metric) < 0.95
 
 
+def skipping_in_order(backend, points, centers, place_labels):
+    """A block that has swept once, and skips from now on. Its rows stay in their order."""
+    block, model = prepare(backend, points, centers, max_iter=100)
+    block.sweep(model)
+    padded = np.full(len(block.program(model).parts.assignment.panels.labels), -1, np.int32)
+    padded[: len(centers)] = place_labels
+    rows = np.arange(len(points), dtype=np.int32)
+    block.skip(model, Orders(backend.upload(padded), backend.upload(rows)))
+    block.label(model)
+    return block, model
+
+
+@pytest.mark.parametrize(
+    ("name", "n_features", "n_clusters"),
+    [
+        ("emulated mma_k16", 5, 140),
+        pytest.param("mma_k8", 40, 1001, marks=pytest.mark.gpu),
+        *(pytest.param("own", n, 1001, marks=pytest.mark.gpu) for n in (20, 100, 300)),
+    ],
+)
+def test_a_triangle_of_scores_gives_every_gap(name, n_features, n_clusters):
+    rng = np.random.default_rng(0)
+    centers = rng.normal(size=(n_clusters, n_features)).astype(np.float32)
+    place_labels = rng.permutation(n_clusters)
+    with opened(name) as backend:
+        block, model = skipping_in_order(backend, centers[:20], centers, place_labels)
+        program = block.program(model)
+        operands, width = program.parts.assignment.of_centers, program.parts.assignment.screen.width
+        gaps = program.fetch(operands.results).view(np.float32)
+        rounded = program.fetch(operands.words).view(np.float16).reshape(n_clusters, -1)
+    scores = oracle.squared_distances(rounded, rounded[place_labels]) / 2
+    expected = np.minimum.reduceat(scores, np.arange(0, n_clusters, width), axis=1)
+    np.testing.assert_allclose(gaps, expected, atol=1e-3 * expected.mean())
+
+
+@pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
+def test_rows_whose_center_leaves_the_screen_visit_every_panel(name):
+    """That center's gaps to earlier panels come from its column, whose scores are all huge."""
+    rng = np.random.default_rng(0)
+    points, centers = (rng.normal(size=(n, 5)).astype(np.float32) for n in (48, 131))
+    points[0, 0] = 240_000  # the screen reaches 2**18 in this frame
+    centers[:128, 0] = -100_000  # so that the other rows need only the last panel
+    centers[[0, -2, -1], 0] = 241_500, 240_010, 246_000
+    with opened(name) as backend:
+        block, model = skipping_in_order(backend, points, centers, range(131))
+        centers[-2, 0] = 264_000
+        model.centers[...] = backend.upload(centers)
+        block.label(model)
+        assert_array_equal(backend.download(block.labels), oracle.nearest(points, centers))
+
+
 @pytest.mark.gpu
 def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch):
     monkeypatch.setattr(plan, "may_skip", lambda *_: True)
@@ -332,7 +384,7 @@ def test_a_shrunken_reach_is_caught(monkeypatch):
 
 
 def test_cells_that_are_taken_as_too_small_are_caught(monkeypatch):
-    broken = mutated(cells, "reach += (size[feature] +", "reach += (size[feature] / 2 +")
+    broken = mutated(cells, "(region[_SIZE, feature] +", "(region[_SIZE, feature] / 2 +")
     monkeypatch.setattr("flashkm_numba.gpu.assign.map_cells", broken.map_cells)
     points, centers = close_calls(np.random.default_rng(0), 200, 2, 20, spread=0.5)
     with (

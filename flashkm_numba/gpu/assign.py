@@ -4,7 +4,7 @@ import numpy as np
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
-from flashkm_numba.gpu.kernels.cells import LIST_LENGTH, Cells, map_cells
+from flashkm_numba.gpu.kernels.cells import LIST_LENGTH, Cells, count_bricks, map_cells
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.direct import direct_kernel
 from flashkm_numba.gpu.kernels.doubts import N_COUNTS, N_HARD, TALLY_COLUMNS, Hard
@@ -108,7 +108,7 @@ class FewAssignment(Assignment):
         )  # fmt: skip
         if not self.few.n_axes:
             return [assign]
-        blocks = len(cells.boxes) * plan.ceil_div(cells.side**self.few.n_axes, self.threads)
+        blocks = len(cells.boxes) * count_bricks(cells.side, self.few.n_axes, self.threads)
         shared = 16 * self.most_clusters
         return [call(map_cells, blocks, self.threads, centers, batch, cells, shared=shared), assign]
 

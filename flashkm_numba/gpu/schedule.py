@@ -57,3 +57,18 @@ def place_labels(center_starts: NDArray[np.int64], width: int) -> NDArray[np.int
     problems = owners(place_starts)
     labels = np.arange(len(problems)) - place_starts[problems]
     return np.where(labels < np.diff(center_starts)[problems], labels, -1).astype(np.int32)
+
+
+def triangle(n_centers: int, tile_rows: int, width: int, n_blocks: int) -> NDArray[np.int32]:
+    """[n_jobs, 5]: a piece of one problem's centers, and a first panel and a count of panels.
+
+    Each tile of centers meets the panels from its own on, in runs that give every block a few jobs.
+    """
+    tiles = pieces(np.array([0, n_centers]), tile_rows)
+    own_panels = tiles[:, 1] // width
+    pair_starts = np.concatenate([[0], np.cumsum(-(-n_centers // width) - own_panels)])
+    tile, first, last = pieces(pair_starts, -(-int(pair_starts[-1]) // (4 * n_blocks))).T
+    jobs = np.column_stack(
+        [tiles[tile], own_panels[tile] + first - pair_starts[tile], last - first]
+    )
+    return jobs[np.argsort(first - last, kind="stable")].astype(np.int32)

@@ -28,6 +28,7 @@ class ScreenedAssignment(Assignment):
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         self.screen, self.drift = screen, screen.drift(rows.n_features)
+        self._n_blocks = self.device.n_multiprocessors * screen.blocks_per_multiprocessor
         recipe, empty = self.recipe, self.recipe.empty
         self.frame = rows.frame(shifted=True)
         plain = rows.storage.narrow and metric == rules.EUCLIDEAN
@@ -68,9 +69,8 @@ class ScreenedAssignment(Assignment):
     def _pass(self, kind: int, operands: Operands, batch: Batch) -> Call:
         screen = self.screen
         kernel = (hopper_kernel if screen.kind == "wgmma" else mma_kernel)(screen, kind)
-        blocks = self.device.n_multiprocessors * screen.blocks_per_multiprocessor
         arguments = operands, self.doubts, batch
-        return call(kernel, blocks, screen.threads, *arguments, shared=screen.shared_bytes)
+        return call(kernel, self._n_blocks, screen.threads, *arguments, shared=screen.shared_bytes)
 
     def steps(self, progress: Slot) -> list[Step]:
         rows, screen, batch = self.rows, self.screen, self._batch(progress)
@@ -124,7 +124,10 @@ class SkippingAssignment(ScreenedAssignment):
         self.of_centers = self.operands._replace(
             words=words,
             row_info=row_info,
-            tiles=recipe.table(schedule.pieces(center_starts, screen.tile_rows)),
+            tiles=recipe.table(
+                schedule.triangle(len(centers), screen.tile_rows, screen.width, self._n_blocks)
+            ),
+            order=place_labels,
             results=empty((len(centers), n_panels), np.int32),
         )
         visits = empty((len(self.operands.tiles), 1 + n_panels), np.int16)
@@ -137,8 +140,11 @@ class SkippingAssignment(ScreenedAssignment):
         centers, frame, operands = self.centers, self.frame, self.operands
         return [
             self.pack_as_rows,
+            call(
+                measure_moves, plan.ceil_div(len(centers), 4), 4 * 32,
+                centers, self.earlier, batch, frame, self.moves, self.of_centers.results,
+            ),
             self._pass(GAPS, self.of_centers, batch),
-            call(measure_moves, len(centers), 32, centers, self.earlier, batch, frame, self.moves),
             call(
                 list_visits, len(operands.tiles), 32 * plan.ceil_div(self.screen.tile_rows, 32),
                 batch, frame, operands, self.of_centers, self.doubts.tallies, self.labels,

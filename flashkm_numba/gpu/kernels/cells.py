@@ -4,6 +4,8 @@ A box around the centers is cut into `side` slices each way. Let `a` be the cent
 cell's middle `m`. How much farther another center `c` is than `a`, in squared distance, is linear
 in the position. So within the cell it is at least its value at `m`, less `size . |c - a|`.
 If that is positive, `c` never wins there.
+
+The same test on a whole *brick* of cells leaves a short list of centers for each cell to try.
 """
 
 import math
@@ -13,12 +15,14 @@ from numba import float32, float64, int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, device, is_running, stretch
-from flashkm_numba.gpu.kernels.warp import warp_max
-from flashkm_numba.gpu.ptx import load4
+from flashkm_numba.gpu.kernels.warp import across_warps, warp_argmin, warp_max
+from flashkm_numba.gpu.ptx import load4, store4
 from flashkm_numba.interface import Array
 
-LIST_LENGTH = 32
-_LOW, _DENSITY = 0, 1
+LIST_LENGTH = 128
+_LOW, _DENSITY = 0, 1  # the lines of a box
+_BRICK, _CELL = 0, 1  # a thread's two regions
+_MIDDLE, _SIZE = 0, 1  # the lines of a region
 _BLUR = 2.0**-18  # of the box; rounding, here and in `find_cell`, moves nothing half as far
 
 
@@ -46,87 +50,155 @@ def read_box(cells: Cells, problem: int, corner: Array, density: Array) -> None:
         density[feature] = cells.boxes[uint32(problem), _DENSITY, feature]
 
 
+def count_bricks(side: int, n_features: int, threads: int) -> int:
+    """Of one problem. 256 threads make a brick of 256, of 16 x 16 or of 4 x 8 x 8 cells."""
+    edges = (2 ** ((threads.bit_length() - 1 + f) // n_features) for f in range(n_features))
+    return math.prod(-(-side // edge) for edge in edges)
+
+
+@device
+def _block_min(value: float) -> float:
+    return -warp_max(-across_warps(cuda.shared.array(32, float64), -warp_max(-value)))
+
+
 @device
 def _find_box(centers: Array, side: int, box: Array) -> float:
     """A roomy box around these centers, in numbers that float32 holds, and its longest edge.
 
     Where squares could underflow or overflow, its density is NaN, which puts all rows outside.
     """
-    widest = 0.0
+    low, high = cuda.local.array(3, float64), cuda.local.array(3, float64)
     for feature in range(3):
-        below, above, center = -math.inf, -math.inf, uint32(cuda.laneid)
-        while center < len(centers):
+        low[feature], high[feature] = math.inf, -math.inf
+    center, widest = uint32(cuda.threadIdx.x), 0.0
+    while center < len(centers):
+        for feature in range(3):
             value = float64(centers[center, min(feature, centers.shape[1] - 1)])
-            below, above, center = max(below, -value), max(above, value), uint32(center + 32)
-        box[_LOW, feature] = -warp_max(below)
-        box[_DENSITY, feature] = warp_max(above) - box[_LOW, feature]
-        widest = max(widest, box[_DENSITY, feature])
+            low[feature], high[feature] = min(low[feature], value), max(high[feature], value)
+        center = uint32(center + cuda.blockDim.x)
     for feature in range(3):
-        margin = 0.375 * box[_DENSITY, feature] + 0.125 * widest
-        density = float32(side) / float32(box[_DENSITY, feature] + 2 * margin)
-        box[_LOW, feature] = float32(box[_LOW, feature] - margin)
+        low[feature], high[feature] = _block_min(low[feature]), -_block_min(-high[feature])
+        widest = max(widest, high[feature] - low[feature])
+    for feature in range(3):
+        extent = high[feature] - low[feature]
+        margin = 0.375 * extent + 0.125 * widest
+        density = float32(side) / float32(extent + 2 * margin)
+        box[_LOW, feature] = float32(low[feature] - margin)
         usable = 1e-12 < widest < 1e15 and abs(box[_LOW, feature]) < 2.0**22 * widest
         box[_DENSITY, feature] = density if usable else math.nan
     return max(2 * widest, 1e-300)
 
 
 @device
-def _squared_distance(table: Array, center: int, middle: Array) -> Any:
-    x, y, z, _ = load4(table, 4 * center)
-    x, y, z = x - middle[0], y - middle[1], z - middle[2]
+def _locate(
+    brick: int, side: int, n_features: int, box: Array, scale: float, regions: Array
+) -> int:
+    """Write down the middle and size of this brick and of this thread's cell; that cell, or -1."""
+    cell, thread, inside = int32(0), uint32(cuda.threadIdx.x), True
+    for feature in range(3):
+        corner, index, edge, size = int32(0), int32(0), int32(0), float32(0)
+        if feature < n_features:
+            bits = uint32(cuda.ffs(cuda.blockDim.x) - 1 + feature) // uint32(n_features)
+            brick, along = divmod(uint32(brick), uint32((side + (1 << bits) - 1) >> bits))
+            corner = int32(along << bits)
+            index, thread = int32(corner + thread % (1 << bits)), uint32(thread >> bits)
+            edge = int32(min(1 << bits, side - corner))
+            size = float32(scale) / float32(box[_DENSITY, feature])
+            cell, inside = int32(cell * side + index), inside and index < side
+        regions[_BRICK, _MIDDLE, feature] = (float32(corner) + float32(0.5) * float32(edge)) * size
+        regions[_BRICK, _SIZE, feature] = float32(edge) * size
+        regions[_CELL, _MIDDLE, feature] = (float32(index) + float32(0.5)) * size
+        regions[_CELL, _SIZE, feature] = size
+    return cell if inside else int32(-1)
+
+
+@device
+def _in_box(centers: Array, center: int, box: Array, scale: float) -> Any:
+    """A center's three coordinates and its label, all as float32."""
+    spot = cuda.local.array(3, float32)
+    for feature in range(3):
+        inside = feature < centers.shape[1]
+        spot[feature] = (centers[center, feature] - box[_LOW, feature]) * scale if inside else 0.0
+    return spot[0], spot[1], spot[2], float32(center)
+
+
+@device
+def _squared_distance(spot: Any, region: Array) -> Any:
+    middle = region[_MIDDLE]
+    x, y, z = spot[0] - middle[0], spot[1] - middle[1], spot[2] - middle[2]
     return x * x + y * y + z * z
+
+
+@device
+def _blurred(least: Any, region: Array) -> Any:
+    size = region[_SIZE]
+    return least + float32(_BLUR) * (math.sqrt(least) + size[0] + size[1] + size[2])
+
+
+@device
+def _may_win(spot: Any, nearest: Any, reach: Any, region: Array) -> bool:
+    """`reach` is the `_blurred` squared distance from `nearest` to the region's middle."""
+    for feature in range(3):
+        reach += (region[_SIZE, feature] + float32(_BLUR)) * abs(spot[feature] - nearest[feature])
+    return _squared_distance(spot, region) <= reach
+
+
+@device
+def _shortlist(centers: Array, box: Array, scale: float, brick: Array, table: Array) -> int:
+    """A block writes down the centers that may win in its brick, and counts them."""
+    count, board = cuda.shared.array(1, int32), cuda.shared.array(32, float64)
+    if cuda.threadIdx.x == 0:
+        count[0] = 0
+    least, label, center = float32(math.inf), int32(0), uint32(cuda.threadIdx.x)
+    while center < len(centers):
+        distance = _squared_distance(_in_box(centers, center, box, scale), brick)
+        least, label = min(least, distance), int32(center) if distance < least else label
+        center = uint32(center + cuda.blockDim.x)
+    least, label = warp_argmin(least, label)
+    winner = warp_argmin(across_warps(board, float64(least)), across_warps(board, float64(label)))
+    nearest = _in_box(centers, uint32(winner[1]), box, scale)
+    reach, center = _blurred(_squared_distance(nearest, brick), brick), uint32(cuda.threadIdx.x)
+    while center < len(centers):
+        spot = _in_box(centers, center, box, scale)
+        if _may_win(spot, nearest, reach, brick):
+            store4(table, 4 * cuda.atomic.add(count, 0, 1), spot)
+        center = uint32(center + cuda.blockDim.x)
+    cuda.syncthreads()
+    return count[0]
+
+
+@device
+def _list_rivals(table: Array, n_listed: int, cell: Array, labels: Array) -> None:
+    least, place, count = float32(math.inf), int32(0), uint32(0)
+    for i in range(n_listed):
+        distance = _squared_distance(load4(table, 4 * i), cell)
+        least, place = min(least, distance), int32(i) if distance < least else place
+    reach = _blurred(least, cell)
+    for i in range(n_listed):
+        spot = load4(table, 4 * i)
+        if _may_win(spot, load4(table, 4 * place), reach, cell):
+            labels[min(count, uint32(LIST_LENGTH - 1))] = int32(spot[3]) + 1
+            count = uint32(count + 1)
+    labels[count if count < LIST_LENGTH else uint32(0)] = 0
 
 
 @cuda.jit
 def map_cells(centers: Array, batch: Batch, cells: Cells) -> None:
-    """A thread a cell, and whole blocks for each problem. Lengths are in units of the box."""
+    """A block a brick, and a thread a cell. Lengths are in units of the box."""
     n_problems, n_features = len(cells.boxes), centers.shape[1]
-    problem, block = divmod(uint32(cuda.blockIdx.x), uint32(cuda.gridDim.x // n_problems))
+    problem, brick = divmod(uint32(cuda.blockIdx.x), uint32(cuda.gridDim.x // n_problems))
     if not is_running(batch, problem):
         return
     base, n_clusters = stretch(batch.center_starts, problem)
-    box, table = cuda.local.array((2, 3), float64), cuda.shared.array(0, float32)
-    middle, size = cuda.local.array(3, float32), cuda.local.array(3, float32)
-    scale = 1 / _find_box(centers[base : base + n_clusters], cells.side, box)
-    cell, n_cells = (
-        uint32(block * cuda.blockDim.x + cuda.threadIdx.x),
-        len(cells.lists) // n_problems,
-    )
-    rest = cell
-    for feature in range(2, -1, -1):
-        middle[feature], size[feature] = 0, 0
-        if feature < n_features:
-            rest, index = divmod(rest, uint32(cells.side))
-            size[feature] = float32(scale) / float32(box[_DENSITY, feature])
-            middle[feature] = (float32(index) + float32(0.5)) * size[feature]
-        if cell == 0:
+    own, table = centers[base : base + n_clusters], cuda.shared.array(0, float32)
+    box, regions = cuda.local.array((2, 3), float64), cuda.local.array((2, 2, 3), float32)
+    scale = 1 / _find_box(own, cells.side, box)
+    cell = _locate(brick, cells.side, n_features, box, scale, regions)
+    n_listed = _shortlist(own, box, scale, regions[_BRICK], table)
+    if cell == 0:
+        for feature in range(3):
             cells.boxes[problem, _LOW, feature] = box[_LOW, feature]
             cells.boxes[problem, _DENSITY, feature] = box[_DENSITY, feature]
-    center = int32(cuda.threadIdx.x)
-    while center < n_clusters:
-        for feature in range(4):
-            inside = feature < n_features
-            offset = centers[base + center, feature] - box[_LOW, feature % 3] if inside else 0.0
-            table[uint32(4 * center + feature)] = offset * scale
-        center = int32(center + cuda.blockDim.x)
-    cuda.syncthreads()
-    if cell < n_cells:
-        _list_rivals(table, n_clusters, middle, size, cells.lists[problem * n_cells + cell])
-
-
-@device
-def _list_rivals(table: Array, n_clusters: int, middle: Array, size: Array, labels: Array) -> None:
-    least, nearest = float32(math.inf), int32(0)
-    for center in range(n_clusters):
-        distance = _squared_distance(table, center, middle)
-        least, nearest = min(least, distance), int32(center) if distance < least else nearest
-    own, count = load4(table, 4 * nearest), uint32(0)
-    least += float32(_BLUR) * (math.sqrt(least) + size[0] + size[1] + size[2])
-    for center in range(n_clusters):
-        other, reach = load4(table, 4 * center), least
-        for feature in range(3):
-            reach += (size[feature] + float32(_BLUR)) * abs(other[feature] - own[feature])
-        if _squared_distance(table, center, middle) <= reach:
-            labels[min(count, uint32(LIST_LENGTH - 1))] = center + 1
-            count = uint32(count + 1)
-    labels[count if count < LIST_LENGTH else uint32(0)] = 0
+    if cell >= 0:
+        labels = cells.lists[problem * (len(cells.lists) // n_problems) + cell]
+        _list_rivals(table, n_listed, regions[_CELL], labels)

@@ -134,6 +134,12 @@ def _find_center(batch: Batch, panels: Panels, place: int, width: int) -> tuple[
     return problem, (batch.center_starts[uint32(problem)] + label if label >= 0 else -1)
 
 
+@device
+def center_at(position: int) -> int:
+    """The place of the score at this position in a screen thread's stream of scores."""
+    return int32((position >> 2) * 16 + (cuda.laneid & 3) * 4 + (position & 3))
+
+
 @specialized
 def pack_centers_kernel(screen: Screen) -> Any:
     """A warp for each place in the panels.

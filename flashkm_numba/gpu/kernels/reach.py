@@ -20,6 +20,8 @@ from flashkm_numba.gpu.kernels.certify import (
 )
 from flashkm_numba.gpu.kernels.common import Batch, device, entry, is_running
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale
+from flashkm_numba.gpu.kernels.gaps import UNSEEN
+from flashkm_numba.gpu.kernels.pack import REACH
 from flashkm_numba.gpu.kernels.screen import Operands
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_max, warp_prefix_sum, warp_sum
 from flashkm_numba.gpu.plan import MOST_SKIPPABLE_PANELS
@@ -27,11 +29,18 @@ from flashkm_numba.interface import Array
 
 
 @cuda.jit
-def measure_moves(centers: Array, earlier: Array, batch: Batch, frame: Frame, moves: Array) -> None:
-    """A warp a center: how far it has gone in the frame since the last assign."""
-    center = cuda.blockIdx.x
-    if not is_running(batch, 0):
+def measure_moves(
+    centers: Array, earlier: Array, batch: Batch, frame: Frame, moves: Array, gaps: Array
+) -> None:
+    """A warp a center: how far it has gone in the frame since the last assign.
+
+    It also resets the center's gaps, for the screen to lower.
+    """
+    center = cuda.grid(1) >> 5
+    if center >= len(centers) or not is_running(batch, 0):
         return
+    for panel in range(cuda.laneid, gaps.shape[1], 32):
+        gaps[center, panel] = UNSEEN
     scale, total = frame_scale(frame, 0), 0.0
     for feature in range(cuda.laneid, centers.shape[1], 32):
         now = centers[center, feature]
@@ -47,9 +56,11 @@ def widest_gap(radius: Any, length: Any, error: Any, bounds: Bounds) -> Any:
     """The most that a row's next center can score against its last, which is within `radius`."""
     apart = float32(2) * radius + math.sqrt(float32(2) * bounds.slack) + error
     apart += rounding_bound(float32(SAFETY) * (length + apart), bounds)
-    drift = score_error(length, length + apart, apart, bounds)
+    drift = score_error(length + apart, length + apart, apart, bounds)  # either may be the row
     gap = float32(SAFETY) * (float32(0.5) * apart * apart + float32(2) * drift)
-    return gap if gap < math.inf else float32(math.inf)  # and never NaN
+    # A center that is left out of the screen has a column of huge scores, and so false gaps.
+    screened = float32(SAFETY) * length < float32(REACH)
+    return gap if screened and gap < math.inf else float32(math.inf)  # and never NaN
 
 
 @device

@@ -6,8 +6,7 @@ each holds a quarter of its features (`fragments`) and a quarter of a panel's `s
 
 The same steps make four kinds of pass. `BEST` keeps each row's two best scores, and so does
 `BEST_IN_REACH`, which skips panels. `CANDIDATES` goes over the doubts alone, and lists every center
-that scores within a row's limit. `GAPS` takes the centers themselves as rows, and keeps the least
-score in each panel.
+that scores within a row's limit. `GAPS` takes the centers themselves as rows; see `gaps`.
 """
 
 import math
@@ -25,6 +24,8 @@ from flashkm_numba.gpu.kernels.doubts import (
     find_recheck,
     room_for_candidates,
 )
+from flashkm_numba.gpu.kernels.gaps import gap_noter
+from flashkm_numba.gpu.kernels.pack import center_at
 from flashkm_numba.gpu.kernels.top_two import SLOTS, read_top_two, reset_top_two, track_top_two
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
 from flashkm_numba.gpu.plan import Screen
@@ -32,6 +33,7 @@ from flashkm_numba.gpu.ptx import load2, load4, store4
 from flashkm_numba.interface import Array
 
 BEST, BEST_IN_REACH, CANDIDATES, GAPS = range(4)
+_FIRST_PANEL, _N_PANELS = 3, 4  # the further columns of a `schedule.triangle`
 
 # A thread's notes on each of its rows, in a local array `notes[n_rows, NOTES]` of int32.
 ROW, NORM = 0, 1
@@ -49,9 +51,8 @@ class Operands(NamedTuple):
     n_chunks: int  # stages a panel
     tiles: Array  # the schedule, unless the pass is over the doubts
     results: Array  # int32; BEST: [n_rows, 4], two scores' bits and a place; GAPS: [n_rows, panels]
-    # Only BEST_IN_REACH reads these two.
-    order: Array  # int32: the rows, sorted by cluster
-    visits: Array  # int16 [n_tiles, 1 + panels]: how many panels a tile visits, and which
+    order: Array  # int32; BEST_IN_REACH: the rows, sorted by cluster; GAPS: each place's label
+    visits: Array  # int16; BEST_IN_REACH: [n_tiles, 1 + panels], a tile's count and its panels
 
 
 class Job(NamedTuple):
@@ -65,16 +66,11 @@ class Job(NamedTuple):
     problem_panel: int  # the problem's first panel, from which its labels count
 
 
-@device
-def center_at(position: int) -> int:
-    """The place in the panels of the score at this position in this thread's stream of scores."""
-    return int32((position >> 2) * 16 + (cuda.laneid & 3) * 4 + (position & 3))
-
-
 @cache
 def scheduling(screen: Screen, kind: int) -> tuple[Any, Any, Any]:
     """`count_jobs`, `find_job` and `visited`: a fixed grid of blocks takes the jobs in turn."""
     tile_rows, collecting, skipping = screen.tile_rows, kind == CANDIDATES, kind == BEST_IN_REACH
+    triangular = kind == GAPS
 
     @device
     def count_parts(doubts: Doubts) -> int:
@@ -99,10 +95,14 @@ def scheduling(screen: Screen, kind: int) -> tuple[Any, Any, Any]:
             return Job(tile, first, int32(n_rows), start, end, base)
         problem, first, last = entry(operands.tiles, index)
         base, n_panels = stretch(batch.panel_starts, problem)
+        if triangular:
+            at = uint32(index)
+            base, n_panels = operands.tiles[at, _FIRST_PANEL], operands.tiles[at, _N_PANELS]
         if skipping:
             n_panels = int32(operands.visits[uint32(index), 0])
         end = int32(base + n_panels) if is_running(batch, problem) else base
-        return Job(int32(index), first, int32(last - first), base, end, base)
+        origin = int32(0) if triangular else base
+        return Job(int32(index), first, int32(last - first), base, end, origin)
 
     @device
     def visited(operands: Operands, job: Job, panel: int) -> int:
@@ -122,7 +122,8 @@ def steps(screen: Screen, kind: int) -> tuple[Any, ...]:
     bias_word, load = screen.width * depth // 2, load4 if vector == 4 else load2
     collecting, skipping, width = kind == CANDIDATES, kind == BEST_IN_REACH, screen.width
     tracking, resident = skipping or kind == BEST, screen.resident
-    visited = scheduling(screen, kind)[2]
+    visited, reordered = scheduling(screen, kind)[2], skipping or kind == GAPS
+    note_gaps = gap_noter(screen)
     n_masks, mask_bits = -(-n_scores // 32), min(n_scores, 32)
 
     @device
@@ -140,7 +141,7 @@ def steps(screen: Screen, kind: int) -> tuple[Any, ...]:
             row = place_in_job(job, r)
             if collecting:
                 row = uint32(doubts.queue[row, 0])
-            elif skipping:
+            elif reordered:
                 row = uint32(operands.order[row])
             notes[r, ROW] = row
             notes[r, NORM] = float32_bits(load2(operands.row_info, 2 * int64(row))[0])
@@ -206,15 +207,6 @@ def steps(screen: Screen, kind: int) -> tuple[Any, ...]:
             tracker[r, _N_BEFORE] = cuda.atomic.add(doubts.queue, (place_in_job(job, r), 2), count)
 
     @device
-    def note_gap(operands: Operands, job: Job, panel: int, r: int, scores: Array) -> None:
-        least = float32_bits(scores[r, 0])
-        for j in range(1, n_scores):
-            least = min(least, float32_bits(scores[r, j]))
-        least = team_top_two(least, least, int32(0), 4, ALL_LANES)[0]
-        if place_in_tile(r) < job.n_rows:
-            operands.results[uint32(job.first + place_in_tile(r)), uint32(panel)] = least
-
-    @device
     def absorb_scores(
         operands: Operands, doubts: Doubts, job: Job, panel: int, scores: Array, tracker: Array
     ) -> None:
@@ -226,8 +218,9 @@ def steps(screen: Screen, kind: int) -> tuple[Any, ...]:
                     track_top_two(tracker, r, scores, 2 * SLOTS * pair, group)
             elif collecting:
                 collect(doubts, job, panel, r, scores, tracker)
-            else:
-                note_gap(operands, job, panel, r, scores)
+        if not (tracking or collecting):
+            places = place_in_job(job, 0), place_in_job(job, 1)
+            note_gaps(operands.results, operands.order, places, panel, scores)
 
     @device
     def finish_rows(operands: Operands, doubts: Doubts, job: Job, tracker: Array) -> None:
