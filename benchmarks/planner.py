@@ -64,7 +64,7 @@ def compile_seconds(shape: Shape, dtype: str, choice: Choice, device: plan.Devic
         recipe = Recipe(device, sweeps, facts, forms)
     calls = [step for step in recipe.setup + recipe.parts.label if isinstance(step, Call)]
     start = process_time()
-    compiled.machine_code(calls, device.capability)
+    compiled.cubins_of(calls, device.capability)
     return process_time() - start
 
 

@@ -4,11 +4,13 @@ import ast
 import re
 from pathlib import Path
 
+import numba
 import numpy as np
+import psutil
 import pytest
 
 from flashkm_numba import lloyd, rules
-from flashkm_numba.gpu import compiled, kernels
+from flashkm_numba.gpu import compiled, helpers, kernels
 from flashkm_numba.gpu.backend import GpuBackend
 from flashkm_numba.gpu.compat import HAS_COMPILER, compile_ptx
 from flashkm_numba.gpu.plan import Device
@@ -111,6 +113,26 @@ def test_the_rows_of_a_list_are_read_through_generic_pointers():
     call = next(c for c in found if name_of(c) == "measure")
     code = compile_ptx(call.kernel, [*map(compiled.numba_type, call.arguments)], (9, 0))
     assert re.search(r"\bld\.v[24]\.", code)
+
+
+def test_a_helper_process_leaves_machine_code_where_this_one_looks(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiled, "_folder", compiled._folder.__wrapped__)
+    monkeypatch.setattr(compiled, "compile_unlinked", None)
+    found = launches((9, 0), 8, "float32")
+    calls = [call for call in found if name_of(call) in ("find_starved", "adopt_centers")]
+    assert helpers._start(calls, (9, 0)).wait() == 0
+    assert len(compiled.machine_code(calls, (9, 0))) == 2
+
+
+def test_helpers_end_with_the_list_that_they_help_with(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 6)
+    monkeypatch.setattr(helpers, "_FREE_BYTES_EACH", 1)
+    before = psutil.Process().children()
+    with helpers.helping(launches((9, 0), 8, "float32"), (9, 0)):
+        assert len(psutil.Process().children()) == len(before) + 2
+    assert psutil.Process().children() == before
 
 
 def test_machine_code_is_kept_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from numba import types
 
 from flashkm_numba.collector import uncollected
 from flashkm_numba.gpu.compat import compile_unlinked, cuda, link
+from flashkm_numba.gpu.helpers import helping
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.ptx import await_turn
 from flashkm_numba.gpu.recipe import Call, Slot
@@ -105,10 +106,8 @@ def _waiting(kernel: Any) -> Any:
     return cuda.jit(launch_bounds=kernel.targetoptions.get("launch_bounds"))(waiting)
 
 
-def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, bytes]]:
-    """Each call's entry point and cubin. Threads link some kernels while Numba types the next."""
-    if not calls:
-        return []
+def cubins_of(calls: list[Call], cc: tuple[int, int]) -> list[bytes]:
+    """From the cache, or else into it. Threads link some kernels while Numba types the next."""
     cubins: list[bytes | Future[bytes]] = []
     with uncollected(), ThreadPoolExecutor(2) as linkers:
         for call in calls:
@@ -121,5 +120,14 @@ def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, byte
                 kernel, signature = _waiting(kernel), [types.Tuple(signature)]
             code = compile_unlinked(kernel, signature, cc)
             cubins.append(linkers.submit(_link_and_keep, code, cc, path))
-    done = [cubin if isinstance(cubin, bytes) else cubin.result() for cubin in cubins]
+    return [cubin if isinstance(cubin, bytes) else cubin.result() for cubin in cubins]
+
+
+def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, bytes]]:
+    """Each call's entry point and cubin."""
+    if not calls:
+        return []
+    missing = [call for call in calls if not os.path.exists(_path(call, cc))]
+    with helping(missing if os.access(_folder(), os.W_OK) else [], cc):
+        done = cubins_of(calls, cc)
     return [(re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode(), cubin) for cubin in done]

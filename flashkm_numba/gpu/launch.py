@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba.gpu.packed import Packed
+from flashkm_numba.gpu.packed import Packed, load
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import Form, Recipe, Slot, Steps
 from flashkm_numba.gpu.runtime import Bases, Launch
@@ -42,6 +42,7 @@ def _recipe(
 ) -> tuple[Recipe, Array]:
     facts = tuple(np.frombuffer(fact, np.int64) if type(fact) is bytes else fact for fact in facts)
     recipe, stream = Recipe(device, write, facts, forms), cupy.cuda.get_current_stream()
+    load(recipe.all_steps(), device_id, _limits(device_id))  # a long list compiles side by side
     values = recipe.take_tables()
     if _TABLE_POOL.free_bytes() > _MOST_IDLE_TABLE_BYTES:
         _TABLE_POOL.free_all_blocks()
@@ -129,8 +130,11 @@ class CudaRuntime:
             self._listing.append((steps.packed, bases))
 
     def fetch(self, slot: Slot, bases: Bases) -> NDArray[Any]:
-        host, runtime = np.empty(slot.shape, slot.dtype), cupy.cuda.runtime
-        ends = host.ctypes.data, bases[slot.base] + slot.offset
+        return self._read(bases[slot.base] + slot.offset, slot)
+
+    def _read(self, address: int, like: Any) -> NDArray[Any]:
+        host, runtime = np.empty(like.shape, like.dtype), cupy.cuda.runtime
+        ends = host.ctypes.data, address
         runtime.memcpyAsync(*ends, host.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr)
         self.stream.synchronize()
         return host
@@ -146,7 +150,10 @@ class CudaRuntime:
         return copy
 
     def download(self, array: Array) -> NDArray[Any]:
-        return np.asarray(cupy.asnumpy(array, self.stream))
+        if isinstance(array, np.ndarray):
+            return array
+        array = cupy.ascontiguousarray(array)
+        return self._read(array.data.ptr, array)
 
     def lane(self) -> StagedLane:
         return StagedLane(self.stream)

@@ -5,6 +5,7 @@ and each program only adds its bases to the pointers.
 """
 
 import struct
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from cuda.bindings import driver
 
 from flashkm_numba.gpu.compiled import argument_kind, launches_early, machine_code
 from flashkm_numba.gpu.plan import Device
-from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Steps
+from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Step, Steps
 from flashkm_numba.gpu.runtime import Bases
 
 _DYNAMIC_SHARED = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -27,7 +28,9 @@ _OWN = -1  # the base of pointers into the packed words themselves
 _loaded: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
-def _load(calls: list[Call], device_id: int, device: Device) -> list[Any]:
+def load(steps: Iterable[Step], device_id: int, device: Device) -> list[Any]:
+    """The driver's handle of each call's kernel."""
+    calls = [step for step in steps if isinstance(step, Call)]
     keys = [(c.kernel.py_func, device_id, argument_kind(c.arguments)) for c in calls]
     missing = {key: call for key, call in zip(keys, calls, strict=True) if key not in _loaded}
     for key, (name, cubin) in zip(
@@ -64,7 +67,7 @@ class Packed:
         self._early = launches_early(device.capability) and version >= _EARLY_IN_GRAPHS
         self._words: list[int] = []
         self._pointers: list[tuple[int, int]] = []  # a word, and the base that it counts from
-        functions = iter(_load([s for s in steps if isinstance(s, Call)], device_id, device))
+        functions = iter(load(steps, device_id, device))
         self._steps = [
             (step, next(functions), self._add_call(step))
             if isinstance(step, Call)

@@ -132,6 +132,11 @@ class Recipe:
         self.parts = write(self, *facts, *inputs)
         self.scratch_bytes = self._sizes[SCRATCH]
 
+    def all_steps(self) -> list[Step]:
+        """Those of the set-up, and those among the parts."""
+        parts = self.parts if isinstance(self.parts, tuple) else ()
+        return [step for part in (self.setup, *parts) if isinstance(part, Steps) for step in part]
+
     def _place(self, base: int, shape: int | tuple[int, ...], dtype: Any) -> Slot:
         shape, dtype = shape if isinstance(shape, tuple) else (shape,), np.dtype(dtype)
         slot = Slot(base, self._sizes[base], shape, _row_major(shape, dtype.itemsize), dtype)
