@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from flashkm_numba import rules
 from flashkm_numba.cpu import move, threads
 from flashkm_numba.cpu.block import Block
+from flashkm_numba.cpu.crew import Crew, new_crew
 from flashkm_numba.cpu.dense_trials import DenseTrials, screen_pays
 from flashkm_numba.cpu.direct import NO_EXTREMES
 from flashkm_numba.cpu.distances import (
@@ -96,27 +97,37 @@ class DenseBlock(Block):
             self.pieces,
             firsts,
         )
-        lows = np.ascontiguousarray(model.grid.lows)
+        fixed = labeler.centers, model.starts, np.ascontiguousarray(model.grid.lows), model.metric
         state = (
             model.centers,
-            labeler.centers,
-            model.starts,
-            lows,
             model.sums,
             model.progress,
             model.journal,
+            model.max_iter,
+            model.thresholds,
         )
-        rules_of_fit = model.metric, model.max_iter, model.thresholds
 
-        def work(n_iterations: int, some: Indices, worker: int) -> None:
-            own = labeler.rooms[worker], NO_EXTREMES, self._tables_for(model, worker)
-            scratch = *own, shifts, marks, move.new_move_scratch(self.n_features)
-            iterate_problems(some, n_iterations, block, state, rules_of_fit, scratch)
-
-        for run in threads.rounds(range(count), count * labeler.longest_sweep):
-            share(
-                problems, len(problems) * len(run) * labeler.longest_sweep, partial(work, len(run))
+        def work(n_iterations: int, crew: Crew, hand: int, some: Indices, worker: int) -> None:
+            scratch = labeler.rooms[worker], NO_EXTREMES, self._tables_for(model, worker)
+            for_moves = shifts, marks, move.new_move_scratch(self.n_features)
+            iterate_problems(
+                some, n_iterations, crew, hand, block, fixed, state, scratch, for_moves
             )
+
+        def alone(n_iterations: int, some: Indices, worker: int) -> None:
+            work(n_iterations, new_crew(0, 1, model.sums, 0), 0, some, worker)
+
+        def together(n_iterations: int, crew: Crew, hands: range, worker: int) -> None:
+            work(n_iterations, crew, hands[0], problems, worker)
+
+        n_hands = labeler.count_hands() if len(problems) else 0
+        for run in threads.rounds(range(count), count * labeler.longest_sweep):
+            cost = len(problems) * len(run) * labeler.longest_sweep
+            if n_hands:  # the leader's call is the first to be taken
+                crew = new_crew(n_hands, len(self.pieces), model.sums, labeler.longest_sweep)
+                share(range(1 + n_hands), cost, partial(together, len(run), crew))
+            else:
+                share(problems, cost, partial(alone, len(run)))
 
     def transform(self, centers: NDArray[Any], metric: int, out: NDArray[Any]) -> None:
         """Write the distance from each row to each center."""

@@ -22,6 +22,8 @@ _NO_LEADS = new_leads(0, np.zeros((0, 0)), 0, 0, 0.0)
 _SHORT_FIT, _LONG_FIT = 3, 24  # labelings
 _TRIAL = 6  # labelings, after which a fit keeps to its way
 _PYTHON_COST = 100_000  # cycles, to set the screen up or to call the kernels of a sweep or a move
+_LONGEST_CREW_SWEEP = 100 * _PYTHON_COST
+_MOST_CREW_SUMS = 2**14  # one thread gathers them, and moves the centers
 
 
 class Labeler:
@@ -118,8 +120,21 @@ class Labeler:
         each = 1 + self._share_awake**hope * (self.row_cost + self._picking)
         return min(1, each / self.row_cost)
 
+    def count_hands(self) -> int:
+        """The further threads that pay for a fit that `runs_whole`; see `crew`."""
+        if not self._suits_a_crew():
+            return 0
+        n_threads = threads.threads_for(_SHORT_FIT * self._directly * self._share_of_work())
+        return min(n_threads, len(self._pieces)) - 1
+
+    def _suits_a_crew(self) -> bool:
+        is_short = self._directly <= _LONGEST_CREW_SWEEP and len(self._starts) == 2
+        return is_short and self._model.sums.size <= _MOST_CREW_SUMS
+
     def _is_small(self) -> bool:
-        """Whether no problem needs more than one thread, or than one call for a sweep."""
+        """Whether each problem needs only one thread or a crew, and only one call for a sweep."""
+        if self._suits_a_crew():
+            return True
         n_threads = threads.threads_for(self._directly * self._share_of_work() - 3 * _PYTHON_COST)
         return self.longest_sweep <= min(self._directly / n_threads, threads.LONGEST_CALL)
 
