@@ -21,7 +21,7 @@ from flashkm_numba.cpu.distances import (
     padded_copy,
     transform_pieces,
 )
-from flashkm_numba.cpu.iterate import iterate_problems
+from flashkm_numba.cpu.iterate import Moving, Sweeping, iterate_problems
 from flashkm_numba.cpu.jit import round_up
 from flashkm_numba.cpu.labeler import Labeler
 from flashkm_numba.cpu.plus_plus import Seeding
@@ -88,31 +88,21 @@ class DenseBlock(Block):
         problems = select(labeler.problems, running)
         firsts = np.searchsorted(self.pieces[:, threads.START], self.starts)
         _, shifts, marks = move.workspace_of(model)
-        block = (
-            self._rows,
-            self.weights,
-            self.labels,
-            self._changes,
-            labeler.leads,
-            self.pieces,
-            firsts,
-        )
-        fixed = labeler.centers, model.starts, np.ascontiguousarray(model.grid.lows), model.metric
-        state = (
-            model.centers,
-            model.sums,
-            model.progress,
-            model.journal,
-            model.max_iter,
-            model.thresholds,
-        )
+        assert self._changes
+        sweeping = Sweeping(
+            self._rows, self.weights, self.labels, self._changes, labeler.leads, self.pieces,
+            firsts, labeler.centers, model.starts, np.ascontiguousarray(model.grid.lows),
+            model.metric,
+        )  # fmt: skip
+        moving = Moving(
+            model.centers, model.sums, model.progress, model.journal, model.thresholds,
+            model.max_iter, shifts, marks,
+        )  # fmt: skip
 
         def work(n_iterations: int, crew: Crew, hand: int, some: Indices, worker: int) -> None:
             scratch = labeler.rooms[worker], NO_EXTREMES, self._tables_for(model, worker)
-            for_moves = shifts, marks, move.new_move_scratch(self.n_features)
-            iterate_problems(
-                some, n_iterations, crew, hand, block, fixed, state, scratch, for_moves
-            )
+            for_moves = move.new_move_scratch(self.n_features)
+            iterate_problems(some, n_iterations, crew, hand, sweeping, moving, scratch, for_moves)
 
         def alone(n_iterations: int, some: Indices, worker: int) -> None:
             work(n_iterations, new_crew(0, 1, model.sums, 0), 0, some, worker)
