@@ -5,50 +5,89 @@ Each candidate is timed in whole fits, on shapes drawn at random.
 
 import argparse
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from itertools import product
 from statistics import geometric_mean, median
 from time import perf_counter, process_time
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.race import N_ITERATIONS
 from benchmarks.workloads import Shape, sweep
 from flashkm_numba import rules
-from flashkm_numba.gpu import compiled, plan
+from flashkm_numba.gpu import block, compiled, plan
 from flashkm_numba.gpu.recipe import Call, Recipe
 from flashkm_numba.gpu.sweep import sweeps
 
-Choice = plan.Screen | plan.Direct | plan.Few | None
 _REGISTERS = {8: 240, 12: 160, 16: 112}  # of a consumer thread, by the number of consumer warps
+_OUT_OF_THE_RACE = 1.3  # times the quickest
+_MOST_DIRECT_WORK = 2e11  # FLOPs; the tensor cores are then many times quicker
 
 
-def candidates(shape: Shape, device: plan.Device) -> Iterator[Choice]:
-    """Every kernel and tile size that fits a Hopper card, short of those that are hopeless."""
+class Candidate(NamedTuple):
+    kernel: plan.Screen | plan.Direct | plan.Few | None
+    tile_rows: int = 0  # of a screen
+
+
+def planned(shape: Shape, device: plan.Device) -> Candidate:
+    n_problems, n_points, n_features, n_clusters, _ = shape
+    kernel = plan.choose_assign(
+        n_problems * n_points, n_features, n_clusters, device, n_problems=n_problems
+    )
+    if not isinstance(kernel, plan.Screen):
+        return Candidate(kernel)
+    return Candidate(kernel, plan.tile_rows(kernel, np.full(n_problems, n_points), device))
+
+
+def screens(n_features: int, device: plan.Device) -> Iterator[plan.Screen]:
+    """Every screen whose rows and scores fit in a Hopper card's registers."""
+    whole = 16 * plan.ceil_div(n_features, 16)
+    depths = [(whole, True)] * (whole <= 256) + [(64, False)] * (whole > 128)
+    for (depth, resident), width, n_warps in product(depths, (64, 128, 256), _REGISTERS):
+        screen = plan.Screen("wgmma", depth, resident, width, n_warps)
+        n_registers = 2 * screen.n_scores + (2 if resident else 4) * screen.n_words + 40
+        n_stages = min(6, device.shared_bytes // screen.shared_bytes)
+        if n_registers <= _REGISTERS[n_warps] and n_stages > 1:
+            yield screen._replace(n_stages=n_stages)
+
+
+def candidates(shape: Shape, device: plan.Device) -> Iterator[Candidate]:
+    """Every kernel and tile size that fits the card, short of those that are hopeless."""
     n_features = shape.n_features
-    for team in (1, 2, 4, 8, 16, 32):
+    worth_trying = n_features <= 4 or shape.flops <= _MOST_DIRECT_WORK
+    for team in (1, 2, 4, 8, 16, 32) * worth_trying:
         few = plan.Few(team, plan.ceil_div(n_features, 4 * team))
         if team <= max(1, n_features / 2) and plan.few_fit(few, shape.n_clusters, device):
-            yield few
+            yield Candidate(few)
             if n_features <= 3:
-                yield few._replace(n_axes=n_features)
-    if n_features <= 16:
+                yield Candidate(few._replace(n_axes=n_features))
+    if n_features <= 16 and worth_trying:
         direct = plan.direct_kernel(n_features, device)
         for rows, blocks in ((1, 8), (2, 4), (2, 6), (4, 3), (4, 4)):
-            yield direct._replace(thread_rows=rows, blocks_per_multiprocessor=blocks)
-    usual = plan.hopper_screen(n_features, 1024, device)
-    for width, n_warps in product((64, 128, 256), _REGISTERS):
-        screen = usual._replace(width=width, n_warps=n_warps, n_stages=1)
-        if (
-            2 * screen.n_scores + (2 if screen.resident else 4) * screen.n_words + 40
-            <= _REGISTERS[n_warps]
+            yield Candidate(direct._replace(thread_rows=rows, blocks_per_multiprocessor=blocks))
+    for screen in screens(n_features, device):
+        yield from (Candidate(screen, rows) for rows in range(64, screen.tile_rows + 1, 64))
+
+
+@cache
+def writer(candidate: Candidate) -> Callable[..., Any]:
+    """`sweeps`, held to this candidate. Recipes are kept by writer, so candidates take turns."""
+
+    def write(*arguments: Any) -> Any:
+        with (
+            patch.object(plan, "choose_assign", lambda *_: candidate.kernel),
+            patch.object(plan, "tile_rows", lambda *_: candidate.tile_rows),
         ):
-            yield screen._replace(n_stages=min(6, device.shared_bytes // screen.shared_bytes))
+            return sweeps(*arguments)
+
+    return write
 
 
-def compile_seconds(shape: Shape, dtype: str, choice: Choice, device: plan.Device) -> float:
+def compile_seconds(shape: Shape, dtype: str, candidate: Candidate, device: plan.Device) -> float:
     """Put a candidate's kernels in the cache. This needs no GPU, so many processes can share it."""
 
     def form(n_rows: int, *columns: int, dtype: str) -> Any:
@@ -59,29 +98,42 @@ def compile_seconds(shape: Shape, dtype: str, choice: Choice, device: plan.Devic
     facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True
     points = form(shape.n_points, shape.n_features, dtype=dtype)
     centers = form(shape.n_clusters, shape.n_features, dtype="float32")
-    with patch.object(plan, "choose_assign", lambda *_: choice):
-        forms = points, None, None, centers, form(shape.n_points, dtype="int32")
-        recipe = Recipe(device, sweeps, facts, forms)
-    calls = [step for step in recipe.setup + recipe.parts.label if isinstance(step, Call)]
+    forms = points, None, None, centers, form(shape.n_points, dtype="int32")
+    recipe = Recipe(device, writer(candidate), facts, forms)
+    calls = [step for step in recipe.all_steps() if isinstance(step, Call)]
     start = process_time()
     compiled.cubins_of(calls, device.capability)
     return process_time() - start
 
 
-def fit_seconds(fit: Any, choice: Choice) -> float:
-    """The median time of a whole fit with this choice."""
-    from benchmarks.gpu import wait
-    from flashkm_numba.gpu.launch import forget_recipes
+def time_in_turns(
+    fit: Callable[[], Any], rivals: list[Candidate], n_turns: int
+) -> dict[Candidate, float]:
+    """Median seconds. A turn is the quickest of a few fits, as the first finds other addresses."""
+    turns: dict[Candidate, list[float]] = {candidate: [] for candidate in rivals}
+    for _, candidate in product(range(n_turns), turns):
+        times: list[float] = []
+        with patch.object(block, "sweeps", writer(candidate)):
+            while len(times) < 4 and sum(times[1:]) < 0.02:
+                start = perf_counter()
+                fit()
+                times.append(perf_counter() - start)
+        turns[candidate].append(min(times))
+    return {candidate: median(seconds) for candidate, seconds in turns.items()}
 
-    forget_recipes()
-    times: list[float] = []
-    with patch.object(plan, "choose_assign", lambda *_: choice):
-        while len(times) < 3 or sum(times[1:]) < 0.04:
-            start = perf_counter()
-            fit(20)
-            wait()
-            times.append(perf_counter() - start)
-    return median(times[1:])
+
+def search(fit: Callable[[], Any], rivals: list[Candidate]) -> dict[Candidate, float]:
+    """Time all candidates once, and those that have a chance again."""
+    seconds = time_in_turns(fit, rivals, 1)
+    limit = _OUT_OF_THE_RACE * min(seconds.values())
+    return seconds | time_in_turns(fit, [c for c in rivals if seconds[c] < limit], 2)
+
+
+def whole_fit(shape: Shape, dtype: str) -> Callable[[], Any]:
+    from benchmarks.gpu import OURS, fit_case, wait
+
+    ours = fit_case(shape, dtype).contenders[OURS]
+    return lambda: (ours(N_ITERATIONS), wait())
 
 
 def main() -> None:
@@ -90,38 +142,39 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32", choices=["float16", "float32"])
     options = parser.parse_args()
-    from benchmarks.gpu import OURS, fit_case
     from flashkm_numba.gpu.launch import CudaRuntime
 
-    device, searches = CudaRuntime().device, []
+    device, shapes = CudaRuntime().device, [*sweep(options.sweep, options.seed, "gpu").values()]
+    start = perf_counter()
+    plans = [planned(shape, device) for shape in shapes]
+    planning = perf_counter() - start
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for shape in sweep(options.sweep, options.seed, "gpu").values():
-            start = perf_counter()
-            planned = plan.choose_assign(
-                shape.n_problems * shape.n_points, *shape[2:4], device, n_problems=shape.n_problems
-            )
-            planning = perf_counter() - start
-            jobs = {
-                choice: pool.submit(compile_seconds, shape, options.dtype, choice, device)
-                for choice in dict.fromkeys([planned, *candidates(shape, device)])
+        jobs = [
+            {
+                candidate.kernel: pool.submit(
+                    compile_seconds, shape, options.dtype, candidate, device
+                )
+                for candidate in {c.kernel: c for c in (own, *candidates(shape, device))}.values()
             }
-            searches.append((shape, planned, planning, jobs))
-    ratios, searching, planning_all, own_compiling = [], 0.0, 0.0, 0.0
-    for shape, planned, planning, jobs in searches:
-        fit = fit_case(shape, options.dtype).contenders[OURS]
-        fit(1)
+            for shape, own in zip(shapes, plans, strict=True)
+        ]
+    ratios, searching, own_compiling = [], 0.0, 0.0
+    for shape, own, compiling in zip(shapes, plans, jobs, strict=True):
+        fit, rivals = whole_fit(shape, options.dtype), [*{own, *candidates(shape, device)}]
+        fit()
         start = perf_counter()
-        seconds = {choice: fit_seconds(fit, choice) for choice in jobs}
-        searching += perf_counter() - start + sum(job.result() for job in jobs.values())
-        planning_all += planning
-        own_compiling += jobs[planned].result()
+        seconds = search(fit, rivals)
+        searching += perf_counter() - start + sum(job.result() for job in compiling.values())
+        own_compiling += compiling[own.kernel].result()
         best = min(seconds, key=seconds.__getitem__)
-        ratios.append(seconds[planned] / seconds[best])
-        print(f"{shape!s:34} {len(jobs):2} tried  planned / best {ratios[-1]:.3f}  best: {best}")
+        # The quickest of many was partly lucky, so it meets the plan afresh.
+        final = time_in_turns(fit, [own, best], 5) if best != own else seconds
+        ratios.append(final[own] / min(final[own], final[best]))
+        print(f"{shape!s:34} {len(rivals):2} tried  planned / best {ratios[-1]:.3f}  best: {best}")
     print(f"Geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}.")
     print(
         f"Searching took {searching:.0f} s of compiling and timing. Planning took "
-        f"{1e3 * planning_all:.2f} ms, and compiling its choices {own_compiling:.0f} s."
+        f"{1e3 * planning:.2f} ms, and compiling its choices {own_compiling:.0f} s."
     )
 
 

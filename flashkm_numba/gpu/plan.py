@@ -6,6 +6,9 @@ N and K choose among a handful of kernels for each D and dtype, but are compiled
 from math import gcd
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
 MOST_SKIPPABLE_PANELS = 1024
 MOST_PADDING = 256  # rows in a tile, and centers in a panel
@@ -61,7 +64,7 @@ class Screen(NamedTuple):
     depth: int  # features in registers at a time, a multiple of 16
     resident: bool  # whether those are all of them
     width: int  # centers a panel
-    n_warps: int  # that multiply
+    n_warps: int  # that multiply, at most
     thread_rows: int = 2
     n_stages: int = 1
     blocks_per_multiprocessor: int = 1
@@ -72,7 +75,10 @@ class Screen(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * self.n_warps + 128 * (self.kind == "wgmma")
+        return self.threads_for(self.tile_rows)
+
+    def threads_for(self, tile_rows: int) -> int:
+        return 4 * tile_rows // self.thread_rows + 128 * (self.kind == "wgmma")
 
     @property
     def n_scores(self) -> int:
@@ -147,6 +153,18 @@ def mma_screen(n_features: int, n_clusters: int, device: Device) -> Screen:
     screen = screen._replace(n_warps=8, blocks_per_multiprocessor=2)
     wide = n_clusters > _NARROW_PANEL and 4 * screen.shared_bytes <= device.shared_bytes
     return screen._replace(width=128) if wide else screen
+
+
+def tile_rows(screen: Screen, counts: NDArray[np.int64], device: Device) -> int:
+    """For problems with so many rows. Smaller tiles can fill more of the card's last wave."""
+    if screen.kind != "wgmma":
+        return screen.tile_rows
+
+    def cost(rows: int) -> int:
+        n_tiles = int((-(-counts // rows)).sum())
+        return ceil_div(n_tiles, device.n_multiprocessors) * (rows + 64)
+
+    return min(range(screen.tile_rows, 0, -64), key=cost)
 
 
 def direct_kernel(n_features: int, device: Device) -> Direct:

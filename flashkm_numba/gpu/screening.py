@@ -10,8 +10,8 @@ from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.doubts import Doubts
 from flashkm_numba.gpu.kernels.pack import Panels, pack_centers_kernel
 from flashkm_numba.gpu.kernels.reach import list_visits, measure_moves
-from flashkm_numba.gpu.kernels.screen import BEST, BEST_IN_REACH, CANDIDATES, GAPS, Operands
 from flashkm_numba.gpu.kernels.screen_hopper import hopper_kernel
+from flashkm_numba.gpu.kernels.screen_jobs import BEST, BEST_IN_REACH, CANDIDATES, GAPS, Operands
 from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
 from flashkm_numba.gpu.kernels.settle import resident_blocks, settle_kernel
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Step, call
@@ -28,6 +28,7 @@ class ScreenedAssignment(Assignment):
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         self.screen, self.drift = screen, screen.drift(rows.n_features)
+        self.tile_rows = plan.tile_rows(screen, np.diff(rows.starts), self.device)
         self._n_blocks = self.device.n_multiprocessors * screen.blocks_per_multiprocessor
         recipe, empty = self.recipe, self.recipe.empty
         self.frame = rows.frame(shifted=True)
@@ -44,12 +45,13 @@ class ScreenedAssignment(Assignment):
             center_info=empty((len(place_labels), 2), np.float32),
             discounts=recipe.zeros(len(center_starts) - 1, np.float32),
         )
-        tiles = recipe.table(schedule.pieces(rows.starts, screen.tile_rows, center_starts))
+        tiles = recipe.table(schedule.pieces(rows.starts, self.tile_rows, center_starts))
         self.operands = Operands(
             words=words,
             row_info=row_info,
             panels=self.panels.values,
             n_chunks=n_chunks,
+            tile_rows=self.tile_rows,
             tiles=tiles,
             results=empty((rows.count, 4), np.int32),
             order=empty(0, np.int32),
@@ -58,7 +60,7 @@ class ScreenedAssignment(Assignment):
         self.doubts = Doubts(
             queue=empty((rows.count, 3), np.int32),
             rechecks=empty((len(tiles), 3), np.int32),
-            candidates=empty(plan.candidate_capacity(len(tiles) * screen.tile_rows), np.int32),
+            candidates=empty(plan.candidate_capacity(len(tiles) * self.tile_rows), np.int32),
             counts=self.hard.counts,
             tallies=tallies,
         )
@@ -69,8 +71,8 @@ class ScreenedAssignment(Assignment):
     def _pass(self, kind: int, operands: Operands, batch: Batch) -> Call:
         screen = self.screen
         kernel = (hopper_kernel if screen.kind == "wgmma" else mma_kernel)(screen, kind)
-        arguments = operands, self.doubts, batch
-        return call(kernel, self._n_blocks, screen.threads, *arguments, shared=screen.shared_bytes)
+        threads, arguments = screen.threads_for(self.tile_rows), (operands, self.doubts, batch)
+        return call(kernel, self._n_blocks, threads, *arguments, shared=screen.shared_bytes)
 
     def steps(self, progress: Slot) -> list[Step]:
         rows, screen, batch = self.rows, self.screen, self._batch(progress)
@@ -90,13 +92,13 @@ class ScreenedAssignment(Assignment):
                 certify, len(self.spans), THREADS,
                 self.spans, rows.row_starts, batch, self.frame, operands.results, operands.row_info,
                 panels, doubts, self.hard, self.labels, self.radii, self.drift, self.metric,
-                screen.tile_rows, screen.width,
+                self.tile_rows, screen.width,
             ),
             self._pass(CANDIDATES, operands, batch),
             call(
                 settle, n_settling, THREADS,
                 rows.points, self.centers, batch, doubts, self.hard, panels.labels, self.labels,
-                self.metric, screen.tile_rows, screen.width,
+                self.metric, self.tile_rows, screen.width,
             ),
             self._scan(batch, self.hard),
         ]  # fmt: skip
@@ -125,7 +127,7 @@ class SkippingAssignment(ScreenedAssignment):
             words=words,
             row_info=row_info,
             tiles=recipe.table(
-                schedule.triangle(len(centers), screen.tile_rows, screen.width, self._n_blocks)
+                schedule.triangle(len(centers), self.tile_rows, screen.width, self._n_blocks)
             ),
             order=place_labels,
             results=empty((len(centers), n_panels), np.int32),
@@ -146,7 +148,7 @@ class SkippingAssignment(ScreenedAssignment):
             ),
             self._pass(GAPS, self.of_centers, batch),
             call(
-                list_visits, len(operands.tiles), 32 * plan.ceil_div(self.screen.tile_rows, 32),
+                list_visits, len(operands.tiles), 32 * plan.ceil_div(operands.tile_rows, 32),
                 batch, frame, operands, self.of_centers, self.doubts.tallies, self.labels,
                 self.radii, self.moves, self.drift, self.metric,
             ),

@@ -20,9 +20,9 @@ from flashkm_numba.gpu.kernels.certify import (
 )
 from flashkm_numba.gpu.kernels.common import Batch, device, entry, is_running
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale
-from flashkm_numba.gpu.kernels.gaps import UNSEEN
 from flashkm_numba.gpu.kernels.pack import REACH
-from flashkm_numba.gpu.kernels.screen import Operands
+from flashkm_numba.gpu.kernels.screen_gaps import UNSEEN
+from flashkm_numba.gpu.kernels.screen_jobs import Operands
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_max, warp_prefix_sum, warp_sum
 from flashkm_numba.gpu.plan import MOST_SKIPPABLE_PANELS
 from flashkm_numba.interface import Array

@@ -3,6 +3,7 @@
 One block stays on each multiprocessor. Its last warpgroup is the *producer*: a single thread of
 it asks for the stages of centers in the order that they will be needed. The others are
 *consumers*, each with 64 rows. While one sifts its scores, the tensor cores work for another.
+A launch may have fewer consumers than the registers allow, to spread few rows over the card.
 
 Each place in the ring has two barriers: `full` flips when its bytes have landed, and `empty` when
 every consumer thread is done with them. A *turn* is a place and the phase to wait for there.
@@ -16,7 +17,8 @@ from flashkm_numba.gpu import ptx
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, device, specialized
 from flashkm_numba.gpu.kernels.doubts import Doubts
-from flashkm_numba.gpu.kernels.screen import BEST, NOTES, Job, Operands, scheduling, steps
+from flashkm_numba.gpu.kernels.screen import NOTES, loading, sifting
+from flashkm_numba.gpu.kernels.screen_jobs import BEST, SCHEDULING, Job, Operands
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
 from flashkm_numba.gpu.kernels.warp import ALL_LANES
 from flashkm_numba.gpu.plan import Screen
@@ -28,17 +30,16 @@ _MOST_PREFETCHED = 1 << 18  # bytes of rows; more would push other blocks' rows 
 
 @specialized
 def hopper_kernel(screen: Screen, kind: int) -> Any:
-    count_jobs, find_job, visited = scheduling(screen, kind)
-    find_rows, begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(
-        screen, kind
-    )
+    count_jobs, find_job, visited = SCHEDULING[kind]
+    find_rows, load_fragments, start_scores = loading(screen, kind)
+    begin_rows, absorb_scores, finish_rows = sifting(screen, kind)
     start_multiply, wait_for_multiply = ptx.warpgroup_multiply(screen.width, screen.depth)
     n_scores, n_words, depth = screen.n_scores, screen.n_words, screen.depth
     n_stages, stage_words, resident = screen.n_stages, screen.stage_words, screen.resident
-    n_warps, stage_bytes, in_order = screen.n_warps, 4 * screen.stage_words, kind == BEST
+    stage_bytes, in_order = 4 * screen.stage_words, kind == BEST
     pool = 65536 // screen.threads // 8 * 8 * (screen.threads // 128) - _PRODUCER_REGISTERS
     give_registers = ptx.set_registers(_PRODUCER_REGISTERS, more=False)
-    take_registers = ptx.set_registers(pool // (n_warps // 4) // 8 * 8, more=True)
+    take_registers = ptx.set_registers(pool // (screen.n_warps // 4) // 8 * 8, more=True)
 
     @device
     def full(ring: int, place: int) -> int:
@@ -163,7 +164,7 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
         job, index = fetch_job(operands, doubts, batch, int32(cuda.blockIdx.x), notes, upcoming)
         while job.first_panel != job.end_panel:
             panel = job.first_panel
-            begin_rows(doubts, job, tracker)
+            begin_rows(operands, doubts, job, tracker)
             if resident:
                 take_fragments(upcoming, fragments, panel >> 31)
             while True:
@@ -188,17 +189,17 @@ def hopper_kernel(screen: Screen, kind: int) -> Any:
     @cuda.jit(launch_bounds=(screen.threads, 1))
     def flash_assign_hopper(operands: Operands, doubts: Doubts, batch: Batch) -> None:
         shared = cuda.shared.array(0, uint32)
-        ring = ptx.shared_address(shared, 0)
+        ring, n_consuming = ptx.shared_address(shared, 0), int32(cuda.blockDim.x - 128)
         if cuda.threadIdx.x == 0:
             for place in range(n_stages):
                 ptx.barrier_init(full(ring, place), 1)
-                ptx.barrier_init(empty(ring, place), 32 * n_warps)
+                ptx.barrier_init(empty(ring, place), n_consuming)
             ptx.copy_engine_fence()
         cuda.syncthreads()
         # The shuffle shows the compiler that a warp's lanes all take the same branch.
-        if cuda.shfl_sync(ALL_LANES, cuda.threadIdx.x, 0) >= 32 * n_warps:
+        if cuda.shfl_sync(ALL_LANES, cuda.threadIdx.x, 0) >= n_consuming:
             give_registers()
-            if cuda.threadIdx.x == 32 * n_warps:
+            if cuda.threadIdx.x == n_consuming:
                 produce(operands, doubts, batch, ring)
         else:
             take_registers()

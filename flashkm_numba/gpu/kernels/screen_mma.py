@@ -7,7 +7,8 @@ from numba import float32, int32, uint32
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, device, specialized
 from flashkm_numba.gpu.kernels.doubts import Doubts
-from flashkm_numba.gpu.kernels.screen import NOTES, Job, Operands, scheduling, steps
+from flashkm_numba.gpu.kernels.screen import NOTES, loading, sifting
+from flashkm_numba.gpu.kernels.screen_jobs import SCHEDULING, Job, Operands
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
 from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.gpu.ptx import (
@@ -29,10 +30,9 @@ def mma_kernel(screen: Screen, kind: int) -> Any:
     With two stages, the next one lands while this one is multiplied. With one, a block waits for
     its copies, and the other block on the multiprocessor fills the gap.
     """
-    count_jobs, find_job, visited = scheduling(screen, kind)
-    find_rows, begin_rows, load_fragments, start_scores, absorb_scores, finish_rows = steps(
-        screen, kind
-    )
+    count_jobs, find_job, visited = SCHEDULING[kind]
+    find_rows, load_fragments, start_scores = loading(screen, kind)
+    begin_rows, absorb_scores, finish_rows = sifting(screen, kind)
     n_rows, n_scores, n_words = screen.thread_rows, screen.n_scores, screen.n_words
     stage_words, threads, resident = screen.stage_words, screen.threads, screen.resident
     ahead = screen.n_stages == 2
@@ -107,7 +107,7 @@ def mma_kernel(screen: Screen, kind: int) -> Any:
             if job.first_panel == job.end_panel:
                 continue
             find_rows(operands, doubts, job, notes)
-            begin_rows(doubts, job, tracker)
+            begin_rows(operands, doubts, job, tracker)
             if resident:
                 load_fragments(operands, notes, 0, fragments)
             for panel in range(job.first_panel, job.end_panel):

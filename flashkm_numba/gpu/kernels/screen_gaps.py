@@ -14,7 +14,9 @@ from numba import int32, uint32
 from flashkm_numba.bits import float32_bits
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
+from flashkm_numba.gpu.kernels.doubts import Doubts
 from flashkm_numba.gpu.kernels.pack import center_at
+from flashkm_numba.gpu.kernels.screen_jobs import Job, Operands, placing
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
 from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.interface import Array
@@ -22,13 +24,19 @@ from flashkm_numba.interface import Array
 UNSEEN = 2**31 - 1  # a gap before any score has lowered it
 
 
+@device
+def _do_nothing(operands: Operands, doubts: Doubts, job: Job, tracker: Array) -> None:
+    """Gaps go straight to the table."""
+
+
 @cache
-def gap_noter(screen: Screen) -> Any:
-    """`note_gaps`, for a warp that has scored a panel. Each thread has the rows at two `places`.
+def noting_gaps(screen: Screen) -> tuple[Any, Any, Any]:
+    """See `screen.sifting`. Each thread has two rows.
 
     A panel's width is a multiple of a warp's 16 rows, and only the last panel ends in padding.
     """
     n_scores, width = screen.n_scores, screen.width
+    _, place_in_job = placing(screen)
 
     @device
     def note_row(gaps: Array, label: int, panel: int, r: int, scores: Array) -> None:
@@ -59,11 +67,14 @@ def gap_noter(screen: Screen) -> Any:
                 cuda.atomic.min(gaps, (uint32(label), uint32(own)), least[j])
 
     @device
-    def note_gaps(gaps: Array, labels: Array, places: Any, panel: int, scores: Array) -> None:
-        own = int32(places[0] // uint32(width))
+    def absorb_scores(
+        operands: Operands, doubts: Doubts, job: Job, panel: int, scores: Array, tracker: Array
+    ) -> None:
+        gaps, labels = operands.results, operands.order
+        own = int32(place_in_job(job, 0) // uint32(width))
         for r in range(2):
-            note_row(gaps, labels[places[r]], panel, r, scores)
+            note_row(gaps, labels[place_in_job(job, r)], panel, r, scores)
         if panel > own:
             note_columns(gaps, labels, own, panel, scores)
 
-    return note_gaps
+    return _do_nothing, absorb_scores, _do_nothing
