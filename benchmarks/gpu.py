@@ -106,8 +106,7 @@ def _single(points: Tensor, max_iter: int, **parameters: Any) -> Outcome:
 
 def _batch(points: Any, init: Tensor, max_iter: int) -> Outcome:
     fit = batched_kmeans(points, init.shape[1], init=init, max_iter=max_iter, tol=0)
-    wrong = partial(_wrong, points[-1], fit.centers[-1], fit.labels[-1])
-    return Outcome(float(np.mean(fit.n_iter.tolist())), wrong)
+    return Outcome(fit.n_iter, lambda: _wrong(points[-1], fit.centers[-1], fit.labels[-1]))
 
 
 def _as_one_call(contender: Contender, max_iter: int) -> Contender:

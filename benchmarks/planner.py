@@ -20,6 +20,7 @@ from benchmarks.race import N_ITERATIONS
 from benchmarks.workloads import Shape, sweep
 from flashkm_numba import rules
 from flashkm_numba.gpu import block, compiled, plan
+from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.recipe import Call, Recipe
 from flashkm_numba.gpu.sweep import sweeps
 
@@ -29,18 +30,17 @@ _MOST_DIRECT_WORK = 2e11  # FLOPs; the tensor cores are then many times quicker
 
 
 class Candidate(NamedTuple):
-    kernel: plan.Screen | plan.Direct | plan.Few | None
+    kernel: plan.Kernel | None
     tile_rows: int = 0  # of a screen
 
 
-def planned(shape: Shape, device: plan.Device) -> Candidate:
-    n_problems, n_points, n_features, n_clusters, _ = shape
-    kernel = plan.choose_assign(
-        n_problems * n_points, n_features, n_clusters, device, n_problems=n_problems
-    )
-    if not isinstance(kernel, plan.Screen):
-        return Candidate(kernel)
-    return Candidate(kernel, plan.tile_rows(kernel, np.full(n_problems, n_points), device))
+def planned(shape: Shape, dtype: str, device: plan.Device) -> Candidate:
+    n_rows, itemsize = shape.n_problems * shape.n_points, np.dtype(dtype).itemsize
+    work = Work(n_rows, shape.n_features, shape.n_clusters, shape.n_problems, itemsize)
+    kernel = plan.choose_assign(work, device)
+    if isinstance(kernel, plan.Screen):
+        return Candidate(kernel, plan.tile_rows(kernel, work, device))
+    return Candidate(kernel)
 
 
 def screens(n_features: int, device: plan.Device) -> Iterator[plan.Screen]:
@@ -63,10 +63,10 @@ def candidates(shape: Shape, device: plan.Device) -> Iterator[Candidate]:
         few = plan.Few(team, plan.ceil_div(n_features, 4 * team))
         if team <= max(1, n_features / 2) and plan.few_fit(few, shape.n_clusters, device):
             yield Candidate(few)
-            if n_features <= 3:
-                yield Candidate(few._replace(n_axes=n_features))
+    if n_features <= 3:
+        yield Candidate(plan.Mapped(n_features))
     if n_features <= 16 and worth_trying:
-        direct = plan.direct_kernel(n_features, device)
+        direct = plan.direct_kernels(n_features, device)[0]
         for rows, blocks in ((1, 8), (2, 4), (2, 6), (4, 3), (4, 4)):
             yield Candidate(direct._replace(thread_rows=rows, blocks_per_multiprocessor=blocks))
     for screen in screens(n_features, device):
@@ -95,7 +95,7 @@ def compile_seconds(shape: Shape, dtype: str, candidate: Candidate, device: plan
         return 0, (shape.n_problems * n_rows, *columns), array.strides, array.dtype
 
     steps = np.arange(shape.n_problems + 1)
-    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True
+    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True, False
     points = form(shape.n_points, shape.n_features, dtype=dtype)
     centers = form(shape.n_clusters, shape.n_features, dtype="float32")
     forms = points, None, None, centers, form(shape.n_points, dtype="int32")
@@ -133,7 +133,12 @@ def whole_fit(shape: Shape, dtype: str) -> Callable[[], Any]:
     from benchmarks.gpu import OURS, fit_case, wait
 
     ours = fit_case(shape, dtype).contenders[OURS]
-    return lambda: (ours(N_ITERATIONS), wait())
+
+    def fit() -> None:
+        ours(N_ITERATIONS)
+        wait()
+
+    return fit
 
 
 def main() -> None:
@@ -146,7 +151,7 @@ def main() -> None:
 
     device, shapes = CudaRuntime().device, [*sweep(options.sweep, options.seed, "gpu").values()]
     start = perf_counter()
-    plans = [planned(shape, device) for shape in shapes]
+    plans = [planned(shape, options.dtype, device) for shape in shapes]
     planning = perf_counter() - start
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [

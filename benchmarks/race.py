@@ -6,6 +6,10 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from flashkm_numba.arrays import to_host
+
 OURS = "ours"
 N_ITERATIONS = 20
 _N_TURNS = 4
@@ -14,7 +18,7 @@ _N_TURNS = 4
 class Outcome(NamedTuple):
     """What one call did."""
 
-    n_iter: float = 1  # its time is divided by this
+    n_iter: Any = 1  # its time is divided by this, or by the mean of a batch's array
     wrong: Callable[[], float] | None = None  # the share of labels that are not the oracle's
 
 
@@ -54,7 +58,7 @@ def race(case: Case, wait: Callable[[], Any], seconds: float, n_iter: int) -> di
             result["first_call_s"][name] = elapsed
             return
         totals[name].append(elapsed)
-        result["n_iter"][name] = outcome.n_iter
+        result["n_iter"][name] = float(np.mean(to_host(outcome.n_iter)))
         if outcome.wrong and name not in result["wrong"]:
             result["wrong"][name] = outcome.wrong()
 

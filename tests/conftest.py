@@ -81,7 +81,7 @@ def _activated(name):
             patch.setattr(devices, "gpu_problem", lambda device_id=None: None)
             patch.setattr(devices, "open_gpu", lambda device_id: nullcontext(emulated_backend()))
         if name == "cuda-screened":  # small inputs would not reach the tensor cores otherwise
-            patch.setattr("flashkm_numba.gpu.plan.few_is_quicker", lambda *shape: False)
+            patch.setattr("flashkm_numba.gpu.plan.few_fit", lambda *shape: False)
         yield Target(name.removesuffix("-screened"))
 
 

@@ -58,7 +58,7 @@ def launches(cc, n_features, dtype, scattered=False):
         block.sweep(model)
         backend.move(model)
         if n_clusters > 2:
-            block.skip(model, Orders(np.zeros(768, np.int32), block.labels))
+            block.replan(model, Orders(np.zeros(768, np.int32), block.labels))
             block.sweep(model)
     block.relocate(model)
     backend.transform(block.take(np.arange(3)), centers, rules.COSINE)

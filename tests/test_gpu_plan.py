@@ -1,6 +1,5 @@
 """The planner's choices fit the card, and the schedule covers every row once."""
 
-from collections import Counter
 from math import prod
 
 import numpy as np
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
 from flashkm_numba.gpu.backend import GpuBackend
+from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.recipe import Recipe
 from flashkm_numba.gpu.sweep import sweeps
 
@@ -18,16 +18,21 @@ ALL_CARDS = [
     plan.Device((7, 0), 80, 96 << 10),
     plan.Device((7, 5), 40, 64 << 10),
     plan.Device((8, 6), 82, 99 << 10),
-    plan.Device((9, 0), 132, 227 << 10),
+    plan.Device((9, 0), 132, 227 << 10, 50 << 20),
     plan.Device((12, 0), 170, 99 << 10),
 ]
 CARDS = st.sampled_from(ALL_CARDS)
 ROWS, FEATURES, CLUSTERS = st.integers(17, 10**9), st.integers(1, 5000), st.integers(2, 10**6)
 
 
-@given(ROWS, FEATURES, CLUSTERS, CARDS)
-def test_a_screen_fits_the_card(n_rows, n_features, n_clusters, card):
-    choice = plan.choose_assign(n_rows, n_features, n_clusters, card)
+@given(ROWS, FEATURES, CLUSTERS, st.sampled_from([2, 4, 8]), CARDS)
+def test_a_kernel_fits_the_card(n_rows, n_features, n_clusters, itemsize, card):
+    work = Work(n_rows, n_features, n_clusters, itemsize=itemsize)
+    choice = plan.choose_assign(work, card)
+    if isinstance(choice, plan.Mapped):
+        assert n_features <= 3
+        assert n_clusters <= 2**16
+        return
     if isinstance(choice, plan.Few):
         assert choice.width >= n_features
         assert 8 * n_clusters * choice.width <= card.shared_bytes
@@ -38,13 +43,42 @@ def test_a_screen_fits_the_card(n_rows, n_features, n_clusters, card):
         assert card.capability >= (7, 5)
         assert (choice.kind == "wgmma") == (card.capability == (9, 0))
         assert choice.shared_bytes <= card.shared_bytes
+        assert plan.tile_rows(choice, work, card) in range(64, choice.tile_rows + 1, 64)
         assert choice.n_stages >= (3 if choice.kind == "wgmma" else 1)
 
 
 @given(FEATURES, CARDS, st.lists(st.tuples(ROWS, CLUSTERS), min_size=2))
-def test_n_and_k_choose_among_two_forms_of_a_kernel_at_most(n_features, card, sizes):
-    choices = {plan.choose_assign(n, n_features, k, card) for n, k in sizes}
-    assert max(Counter(map(type, choices)).values()) <= 2
+def test_n_and_k_choose_among_four_kernels_at_most(n_features, card, sizes):
+    works = [Work(n_rows, n_features, n_clusters) for n_rows, n_clusters in sizes]
+    usual = plan.kernels_for(Work(1, n_features, 2), card)
+    assert {plan.choose_assign(work, card) for work in works} <= {*usual}
+    assert len(usual) <= 4 + (n_features == 4)
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "width"),
+    [
+        (Work(10**6, 128, 1024), plan.Screen, 128),
+        (Work(10**6, 128, 130), plan.Screen, 64),  # a second wide panel would be nearly empty
+        (Work(10**6, 768, 4096), plan.Screen, 256),
+        (Work(10**6, 16, 4), plan.Few, 16),
+        (Work(10**6, 128, 12), plan.Screen, 64),
+        (Work(10**6, 128, 12, n_passes=1), plan.Few, 128),  # which needs no rounded copy
+        (Work(10**7, 2, 20_000), plan.Mapped, None),
+        (Work(10**5, 3, 4000), plan.Direct, None),
+        (Work(10**6, 128, 1024, blinding=True), plan.Direct, None),
+    ],
+)
+def test_the_clear_cases_on_hopper(work, kind, width):
+    choice = plan.choose_assign(work, ALL_CARDS[3])
+    assert (type(choice), getattr(choice, "width", None)) == (kind, width)
+
+
+def test_few_rows_are_spread_over_the_card():
+    work, card = Work(132 * 128, 16, 4096), ALL_CARDS[3]
+    screen = plan.choose_assign(work, card)
+    assert plan.tile_rows(screen, work, card) == 128
+    assert plan.tile_rows(screen, work._replace(n_rows=10**7), card) == screen.tile_rows == 256
 
 
 def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
@@ -66,7 +100,7 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
         *(form("i8", n_centers, 2, n_features + 1), form("i8", n_problems, 2)),
         *(form("i4", -(-n_clusters // 256) * 256), form("i4", n_all)) * skips,
     )
-    facts = steps * n_rows, steps * n_clusters, rules.COSINE, True
+    facts = steps * n_rows, steps * n_clusters, rules.COSINE, True, False
     recipe = Recipe(card, sweeps, facts, forms)
     return recipe.scratch_bytes + len(recipe.take_tables())
 

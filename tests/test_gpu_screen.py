@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from flashkm_numba import devices, lloyd, rules
-from flashkm_numba.gpu import plan, screening
+from flashkm_numba.gpu import plan, screening, skipping
+from flashkm_numba.gpu.assign import DirectAssignment
 from flashkm_numba.gpu.kernels import cells, certify, direct, reach, screen_mma
 from flashkm_numba.gpu.recipe import Fill, Steps
 from flashkm_numba.gpu.rows import Rows
@@ -40,7 +41,7 @@ def opened(name):
     with devices.open_gpu(None) as backend, pytest.MonkeyPatch.context() as patch:
         card = backend.runtime.device
         backend.runtime.device = card._replace(capability=min(card.capability, GENERATIONS[name]))
-        patch.setattr(plan, "few_is_quicker", lambda *shape: False)
+        patch.setattr(plan, "few_fit", lambda *shape: False)
         forget_recipes()
         yield backend
 
@@ -102,6 +103,33 @@ def test_every_size_of_tile(n_features):
     points, centers = close_calls(np.random.default_rng(0), 30_011, n_features, 531, spread=0.3)
     with opened("own") as backend:
         check_labels(backend, points[:: 1 + n_features // 64], centers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_features", [20, 150, 300])
+@pytest.mark.parametrize("tile_rows", [64, 128, 192])
+def test_a_launch_may_leave_consumers_out(n_features, tile_rows, monkeypatch):
+    monkeypatch.setattr(plan, "tile_rows", lambda screen, *_: min(tile_rows, screen.tile_rows))
+    points, centers = close_calls(np.random.default_rng(0), 30_011, n_features, 250, spread=0.3)
+    with opened("own") as backend:
+        check_labels(backend, points, centers)
+
+
+@pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
+def test_a_fit_drops_a_screen_that_cannot_tell_the_centers_apart(name, monkeypatch):
+    n_points, n_clusters = (90, 80) if name in EMULATED else (20_000, 600)
+    points = 1e-4 * datasets.gaussian(n_points, 5) + np.arange(n_points, dtype="f4")[:, None] % 2
+    fits = []
+    for looks in (True, False):
+        monkeypatch.setattr(plan, "may_be_blinded", lambda *_, answer=looks: answer)
+        monkeypatch.setattr(skipping, "LOOKS", (1,))
+        with opened(name) as backend:
+            block, model = prepare(backend, points, points[:n_clusters], max_iter=2)
+            fit = lloyd.run(block, model)
+            assert isinstance(block.program(model).parts.assignment, DirectAssignment) == looks
+            fits.append((*map(backend.download, (fit.labels, model.centers)), fit.history))
+    np.testing.assert_equal(*fits)
+    assert_array_equal(fits[0][0], oracle.nearest(points, fits[0][1]))
 
 
 def test_rows_longer_than_the_registers():
@@ -205,7 +233,7 @@ def skipping_in_order(backend, points, centers, place_labels):
     padded = np.full(len(block.program(model).parts.assignment.panels.labels), -1, np.int32)
     padded[: len(centers)] = place_labels
     rows = np.arange(len(points), dtype=np.int32)
-    block.skip(model, Orders(backend.upload(padded), backend.upload(rows)))
+    block.replan(model, Orders(backend.upload(padded), backend.upload(rows)))
     block.label(model)
     return block, model
 
@@ -275,11 +303,11 @@ def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
 
 
 @contextmanager
-def planned(name, few):
-    """A back end that labels with this plan for few centers."""
+def planned(name, kernel, side=None):
+    """A back end that labels with this kernel."""
     with opened(name) as backend, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "choose_assign", lambda *_: few)
-        patch.setattr(plan, "cell_side", lambda n_rows, n_features, _: (60, 12, 6)[n_features - 1])
+        patch.setattr(plan, "choose_assign", lambda *_: kernel)
+        patch.setattr(plan, "cell_side", lambda work, _: side or (60, 12, 6)[work.n_features - 1])
         yield backend
 
 
@@ -303,18 +331,42 @@ def test_a_map_of_cells_leaves_no_winner_out(name):
         st.sampled_from(["f4", "f8"]),
         st.sampled_from([(0.0, 1.0), (1e3, 1.0), (0.0, 1e-11), (0.0, 1e-24), (0.0, 1e14)]),
         st.sampled_from(["close", "lattice", "outlier"]),
+        st.sampled_from([40, 40, 270] if emulated else [40, 270, 1000]),
     )
-    def check(seed, n_features, dtype, frame, kind):
+    def check(seed, n_features, dtype, frame, kind, n_clusters):
         rng, shape = np.random.default_rng(seed), (150 if emulated else 20_000, n_features)
-        points, centers = close_calls(rng, *shape, 40, frame[0], spread=0.5)
+        points, centers = close_calls(rng, *shape, n_clusters, frame[0], spread=0.5)
         if kind == "lattice":  # exact ties, and centers that coincide
             points, centers = (2 * points).round(), (2 * centers).round()
         centers[0] += 1e4 * (kind == "outlier")
         points, centers = ((frame[1] * array).astype(dtype) for array in (points, centers))
-        with planned(name, plan.Few(1, 1, n_features)) as backend:
+        with planned(name, plan.Mapped(n_features)) as backend:
             check_labels(backend, points, centers)
 
     check()
+
+
+@pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
+@pytest.mark.parametrize("stray", [-9999, 1e30])
+def test_a_stray_center_does_not_stretch_the_map(name, stray):
+    centers = datasets.gaussian(300, 2)
+    centers[7], points = stray, np.concatenate([1.01 * centers[:60], [[stray, stray]]], dtype="f4")
+    with planned(name, plan.Mapped(2)) as backend:
+        program = check_labels(backend, points, centers)
+        corner = program.fetch(program.parts.assignment.cells.boxes)[0, 0]
+    assert (abs(corner) < 10).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_clusters", [9000, 2**16])
+def test_a_map_of_more_centers_than_shared_memory_holds(n_clusters):
+    rng = np.random.default_rng(0)
+    centers = rng.uniform(size=(n_clusters, 2)).astype(np.float32)
+    centers[:5000] *= 0.01  # too many for one brick
+    points = centers[rng.integers(n_clusters, size=1000)] + np.float32(1e-4)
+    points[0] = centers[-1]
+    with planned("own", plan.Mapped(2), side=400) as backend:
+        check_labels(backend, points, centers)
 
 
 @pytest.mark.parametrize("name", [EMULATED[0], EMULATED[-1], *REAL])
@@ -388,7 +440,7 @@ def test_cells_that_are_taken_as_too_small_are_caught(monkeypatch):
     monkeypatch.setattr("flashkm_numba.gpu.assign.map_cells", broken.map_cells)
     points, centers = close_calls(np.random.default_rng(0), 200, 2, 20, spread=0.5)
     with (
-        planned(EMULATED[-1], plan.Few(1, 1, 2)) as backend,
+        planned(EMULATED[-1], plan.Mapped(2)) as backend,
         pytest.raises(AssertionError, match="Mismatched"),
     ):
         check_labels(backend, points, centers)

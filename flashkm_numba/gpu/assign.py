@@ -4,6 +4,7 @@ import numpy as np
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu.kernels.by_cells import by_cells_kernel
 from flashkm_numba.gpu.kernels.cells import LIST_LENGTH, Cells, count_bricks, map_cells
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.direct import direct_kernel
@@ -24,6 +25,7 @@ class Assignment:
     ) -> None:
         self.rows, self.recipe, self.device = rows, rows.recipe, rows.recipe.device
         self.starts, self.metric, self.centers, self.labels = center_starts, metric, centers, labels
+        self.work = rows.work(center_starts, metric)
         self.center_starts = self.panel_starts = self.recipe.table(center_starts)
 
     def steps(self, progress: Slot) -> list[Step]:
@@ -49,7 +51,7 @@ class Assignment:
 
     def _scan(self, batch: Batch, hard: Hard) -> Call:
         rows, device = self.rows, self.device
-        threads = plan.scan_threads(schedule.longest(self.starts), rows.n_features, device)
+        threads = plan.scan_threads(self.work.n_clusters, rows.n_features, device)
         blocks = 2 if device.small else device.n_multiprocessors * 1024 // threads
         return call(
             scan_kernel(rows.storage, storage_of(self.centers), plan.settling(rows.n_features)),
@@ -86,31 +88,54 @@ class FewAssignment(Assignment):
         self.few, self.threads = few, 32 if self.device.small else THREADS
         n_blocks, granule = plan.span_blocks(self.device), self.threads // few.team
         self.spans = self.recipe.table(schedule.spans(rows.starts, n_blocks, granule))
-        n_problems, self.most_clusters = len(center_starts) - 1, schedule.longest(center_starts)
-        side = (
-            plan.cell_side(rows.count // n_problems, few.n_axes, self.most_clusters)
-            if few.n_axes
-            else 1
-        )
+
+    def steps(self, progress: Slot) -> list[Step]:
+        rows, centers = self.rows, self.centers
+        assign = call(
+            few_kernel(rows.storage, storage_of(centers), self.few), len(self.spans), self.threads,
+            rows.points, self.spans, self._batch(progress), centers, self.labels,
+            shared=self.work.n_clusters * self.few.width * centers.dtype.itemsize,
+        )  # fmt: skip
+        return [assign]
+
+
+class MappedAssignment(Assignment):
+    """For Euclidean distances in up to three dimensions, by a map of cells."""
+
+    def __init__(
+        self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot
+    ) -> None:
+        super().__init__(rows, center_starts, metric, centers, labels)
+        recipe, self.threads = self.recipe, 64 if self.device.small else THREADS
+        n_problems, side = self.work.n_problems, plan.cell_side(self.work, self.device)
         self.cells = Cells(
-            boxes=self.recipe.empty((n_problems, 2, 3), np.float64),
-            lists=self.recipe.empty((n_problems * side**few.n_axes, LIST_LENGTH), np.uint16),
+            boxes=recipe.empty((n_problems, 2, 3), np.float64),
+            lists=recipe.empty((n_problems * side**rows.n_features, LIST_LENGTH), np.uint16),
+            spots=recipe.empty(4 * len(centers), centers.dtype),
             side=side,
+            most_shortlisted=min(self.work.n_clusters, plan.shared_words(self.device) // 8),
+        )
+        self.spans = recipe.table(
+            schedule.spans(rows.starts, plan.span_blocks(self.device), self.threads)
         )
 
     def steps(self, progress: Slot) -> list[Step]:
         rows, centers, cells, batch = self.rows, self.centers, self.cells, self._batch(progress)
-        assign = call(
-            few_kernel(rows.storage, storage_of(centers), self.few), len(self.spans), self.threads,
-            rows.points, self.spans, batch, centers, self.labels,
-            cells._replace(lists=cells.lists.view(np.uint32)),
-            shared=self.most_clusters * self.few.width * centers.dtype.itemsize,
-        )  # fmt: skip
-        if not self.few.n_axes:
-            return [assign]
-        blocks = len(cells.boxes) * count_bricks(cells.side, self.few.n_axes, self.threads)
-        shared = 16 * self.most_clusters
-        return [call(map_cells, blocks, self.threads, centers, batch, cells, shared=shared), assign]
+        n_bricks = len(cells.boxes) * count_bricks(cells.side, rows.n_features, self.threads)
+        table_bytes = 4 * self.work.n_clusters * centers.dtype.itemsize
+        staged = table_bytes <= 4 * plan.shared_words(self.device)
+        kernel = by_cells_kernel(rows.storage, storage_of(centers), rows.n_features, staged)
+        return [
+            call(
+                map_cells, n_bricks, self.threads, centers, batch, cells,
+                shared=16 * cells.most_shortlisted,
+            ),
+            call(
+                kernel, len(self.spans), self.threads, rows.points, self.spans, batch, centers,
+                self.labels, cells._replace(lists=cells.lists.view(np.uint32)),
+                shared=table_bytes * staged,
+            ),
+        ]  # fmt: skip
 
 
 class DirectAssignment(Assignment):

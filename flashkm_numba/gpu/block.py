@@ -5,12 +5,14 @@ from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
 from flashkm_numba.gpu import passes, plan, schedule, seed, skipping, strays
+from flashkm_numba.gpu.kernels.doubts import N_HARD
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Launch, Program, Runtime
 from flashkm_numba.gpu.sweep import sweeps
 from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Scattered, Strays
 
 _FIRST_BURST = 3  # launches that are queued behind a problem's last iteration are wasted
+_MOST_HARD = 1 / 4  # of the rows; a scan takes 6 to 30 times as long for one as the direct kernel
 _STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
 
 
@@ -61,6 +63,7 @@ class GpuBlock:
         self._labels = labels
         self._sweeps: tuple[Model, Program] | None = None
         self._orders: skipping.Orders | None = None
+        self._blinding = False  # see `costs.Work`
         self._relocation: Program | None = None
         self._n_relocating = 0  # of the coming steps
 
@@ -93,9 +96,8 @@ class GpuBlock:
         if model.grid.n_limbs:
             inputs += model.progress, model.sums, lows_of(self.runtime, model)
             inputs += (self._orders.place_labels, self._orders.rows) if self._orders else ()
-        return Program(
-            self.runtime, sweeps, (self.starts, model.starts, model.metric, fresh), *inputs
-        )
+        facts = self.starts, model.starts, model.metric, fresh, self._blinding
+        return Program(self.runtime, sweeps, facts, *inputs)
 
     def sweep(self, model: Model) -> None:
         program = self.program(model)
@@ -189,9 +191,14 @@ class GpuBlock:
         return tended
 
     def tend(self) -> bool:
-        """After a sweep, sort the rows by cluster if that pays. True if the program has changed."""
+        """After a sweep, drop a blinded screen or sort rows for skipping. Is the program new?"""
         assert self._sweeps
         model, program = self._sweeps
+        if self._is_blinded(program):
+            del program
+            self._blinding = True
+            self.replan(model, None)
+            return True
         orders = self._orders or skipping.orders(program, model, self.points, self.labels)
         if not orders:
             return False
@@ -200,10 +207,17 @@ class GpuBlock:
         orders.sort_rows(self.runtime, len(model.centers), self.labels, distances)
         if is_new := orders is not self._orders:
             del program, distances
-            self.skip(model, orders)
+            self.replan(model, orders)
         return is_new
 
-    def skip(self, model: Model, orders: skipping.Orders) -> None:
-        """From now on, visit only the panels in reach."""
+    def _is_blinded(self, program: Program) -> bool:
+        """Whether the screen left so many rows to the scan that the direct kernel is quicker."""
+        if not program.parts.may_be_blinded:
+            return False
+        n_hard = program.fetch(program.parts.assignment.hard.counts)[N_HARD]
+        return bool(n_hard > _MOST_HARD * self.n_rows)
+
+    def replan(self, model: Model, orders: skipping.Orders | None) -> None:
+        """Go on with a new program. Given orders, it visits only the panels in reach."""
         self._sweeps, self._orders = None, orders  # frees the buffers first
         self._sweeps = model, self._new_program(model)

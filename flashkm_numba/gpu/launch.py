@@ -31,9 +31,8 @@ _MOST_IDLE_TABLE_BYTES = 1 << 24
 @cache
 def _limits(device_id: int) -> Device:
     card = cupy.cuda.runtime.getDeviceProperties(device_id)
-    return Device(
-        (card["major"], card["minor"]), card["multiProcessorCount"], card["sharedMemPerBlockOptin"]
-    )
+    limits = "multiProcessorCount", "sharedMemPerBlockOptin", "l2CacheSize"
+    return Device((card["major"], card["minor"]), *(card[name] for name in limits))
 
 
 @lru_cache(maxsize=64)

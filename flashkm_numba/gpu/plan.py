@@ -3,11 +3,11 @@
 N and K choose among a handful of kernels for each D and dtype, but are compiled into none.
 """
 
+from functools import partial
 from math import gcd
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from flashkm_numba.gpu.costs import Costs, Work
 
 DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
 MOST_SKIPPABLE_PANELS = 1024
@@ -17,8 +17,8 @@ _DIRECT_DEPTH = 4
 _FEWEST_SCREENED_FEATURES = 4  # with fewer, centers lie too close together for float16
 _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
 _MOST_SCANNED_ROWS = 16
-_ROWS_A_PROBLEM = 1024  # packing its panel and padding its tile cost a screen as much as these
-_NARROW_PANEL = 64  # for so few centers, a wider one would be mostly padding
+_MOST_MAPPED_CLUSTERS = 1 << 16  # a cell lists its labels as uint16
+_NARROW_PANEL = 64
 _MOST_SKIPPING_BYTES = 1 << 28
 _GLOBAL_ATOMIC = 4  # costs as much as this many in shared memory
 _SHORT_ROW_SUMS = 32  # a row that adds to no more is cheaper to add than to sort
@@ -28,7 +28,11 @@ class Device(NamedTuple):
     capability: tuple[int, int]
     n_multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    cache_bytes: int = 4 << 20  # L2
     small: bool = False  # the emulator: as few threads as will show the same behavior
+
+    def costs(self, work: Work) -> Costs:
+        return Costs(work, self.n_multiprocessors, self.cache_bytes)
 
 
 class Few(NamedTuple):
@@ -36,11 +40,16 @@ class Few(NamedTuple):
 
     team: int  # lanes
     n_quads: int  # fours of features that each has in registers at a time
-    n_axes: int = 0  # the features, if a map of cells narrows the centers down
 
     @property
     def width(self) -> int:
         return 4 * self.team * self.n_quads
+
+
+class Mapped(NamedTuple):
+    """The kernel that looks a row up in a map of cells."""
+
+    n_features: int
 
 
 class Direct(NamedTuple):
@@ -112,6 +121,9 @@ class Screen(NamedTuple):
         return ((6 if self.kind == "wgmma" else 24) * -(-n_features // 16) + 8) * 2.0**-23
 
 
+Kernel = Few | Mapped | Direct | Screen
+
+
 class Update(NamedTuple):
     """What a block does with its changed rows; see `kernels.update`."""
 
@@ -127,21 +139,21 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def hopper_screen(n_features: int, n_clusters: int, device: Device) -> Screen:
+def hopper_screens(n_features: int, device: Device) -> list[Screen]:
     """Rows stay in registers up to 256 features; the fewer those, the more consumers fit."""
     depth = 16 * ceil_div(n_features, 16)
-    if n_clusters <= _NARROW_PANEL:
-        resident = depth <= 128
-        screen = Screen("wgmma", depth if resident else 64, resident, _NARROW_PANEL, n_warps=16)
-    elif depth <= 256:
-        n_warps = 16 if depth <= 32 else 12 if depth <= 160 else 8
-        screen = Screen("wgmma", depth, True, width=128, n_warps=n_warps)
+    if depth <= 256:
+        screens = [
+            Screen("wgmma", depth, True, _NARROW_PANEL, 16 if depth <= 128 else 12),
+            Screen("wgmma", depth, True, 128, 16 if depth <= 32 else 12 if depth <= 192 else 8),
+        ]
     else:
-        screen = Screen("wgmma", 64, False, width=256, n_warps=8)
-    return screen._replace(n_stages=min(6, device.shared_bytes // screen.shared_bytes))
+        shapes = (_NARROW_PANEL, 16), (128, 12), (256, 8)
+        screens = [Screen("wgmma", 64, False, width, n_warps) for width, n_warps in shapes]
+    return [s._replace(n_stages=min(6, device.shared_bytes // s.shared_bytes)) for s in screens]
 
 
-def mma_screen(n_features: int, n_clusters: int, device: Device) -> Screen:
+def mma_screens(n_features: int, device: Device) -> list[Screen]:
     """From sm_80 up a block copies one stage while it multiplies another; a T4's take turns."""
     copies_ahead = device.capability >= (8, 0)
     kind, n_stages = ("mma_k16", 2) if copies_ahead else ("mma_k8", 1)
@@ -149,34 +161,23 @@ def mma_screen(n_features: int, n_clusters: int, device: Device) -> Screen:
     resident = depth <= 128
     screen = Screen(kind, depth if resident else 64, resident, _NARROW_PANEL, 1, n_stages=n_stages)
     if device.small:
-        return screen
+        return [screen]
     screen = screen._replace(n_warps=8, blocks_per_multiprocessor=2)
-    wide = n_clusters > _NARROW_PANEL and 4 * screen.shared_bytes <= device.shared_bytes
-    return screen._replace(width=128) if wide else screen
+    has_room = 4 * screen.shared_bytes <= device.shared_bytes
+    return [screen, screen._replace(width=128)] if has_room else [screen]
 
 
-def tile_rows(screen: Screen, counts: NDArray[np.int64], device: Device) -> int:
-    """For problems with so many rows. Smaller tiles can fill more of the card's last wave."""
-    if screen.kind != "wgmma":
-        return screen.tile_rows
-
-    def cost(rows: int) -> int:
-        n_tiles = int((-(-counts // rows)).sum())
-        return ceil_div(n_tiles, device.n_multiprocessors) * (rows + 64)
-
-    return min(range(screen.tile_rows, 0, -64), key=cost)
-
-
-def direct_kernel(n_features: int, device: Device) -> Direct:
+def direct_kernels(n_features: int, device: Device) -> list[Direct]:
     threads = 32 if device.small else 128
-    if n_features <= _DIRECT_DEPTH:
-        return Direct(n_features, True, 4, threads, blocks_per_multiprocessor=3)
-    return Direct(_DIRECT_DEPTH, False, 2, threads, blocks_per_multiprocessor=4)
+    if n_features > _DIRECT_DEPTH:
+        return [Direct(_DIRECT_DEPTH, False, 2, threads, blocks_per_multiprocessor=4)]
+    return [Direct(n_features, True, rows, threads, blocks) for rows, blocks in ((4, 3), (1, 8))]
 
 
-def few_kernel(n_features: int) -> Few:
-    """Sixteen features a lane keep the shuffles few and the registers ample."""
-    team = min(32, power_of_two(ceil_div(n_features, 16)))
+def few_kernel(n_features: int, itemsize: int = 4) -> Few:
+    """Up to 32 features a lane keep the shuffles few. One lane reads a long row slowly, though."""
+    team = min(32, power_of_two(ceil_div(n_features, 32)))
+    team = max(team, 2) if n_features * itemsize > 96 else team
     return Few(team, ceil_div(n_features, 4 * team))
 
 
@@ -197,62 +198,70 @@ def few_fit(few: Few, n_clusters: int, device: Device) -> bool:
     return few.n_quads <= 8 and 8 * n_clusters * few.width <= min(device.shared_bytes, 128 << 10)
 
 
-def few_is_quicker(
-    n_rows: int, n_features: int, n_clusters: int, n_problems: int, device: Device
-) -> bool:
-    """Its rivals have launches, padding and a cost for each row, which little work cannot repay.
-
-    Costs are in units of a subtraction and a multiplication, as fitted on an H200.
-    """
-    few = few_kernel(n_features)
-    own = n_clusters * (few.width + 2 * few.team + 1) * (1.5 if few.team > 2 else 1)
-    if n_features < _FEWEST_SCREENED_FEATURES:
-        rival, launches = 120 + 2.5 * n_clusters, 1 << 26
-    else:
-        rival, launches = max(440, 7 * (n_features - 32)), 1 << 27
-    n_rows = max(n_rows, 256 * device.n_multiprocessors // few.team)  # fewer take just as long
-    excess = n_rows * own - (n_rows + _ROWS_A_PROBLEM * n_problems) * rival
-    return not device.small and excess <= launches * device.n_multiprocessors / 132
-
-
-def cell_side(n_rows: int, n_features: int, n_clusters: int) -> int:
+def cell_side(work: Work, device: Device) -> int:
     """Slices each way for one problem's map: a center gets about ten, if the rows repay that."""
-    n_cells = min(n_clusters * (8, 96, 512)[n_features - 1], n_rows // 24)
-    return max(1, min(4096, round(n_cells ** (1 / n_features))))
+    wanted = work.n_clusters * (8, 96, 512)[work.n_features - 1]
+    n_cells = (min(wanted, work.n_rows // work.n_problems // rows) for rows in (24, 8))
+    sides = (max(1, min(4096, round(n ** (1 / work.n_features)))) for n in n_cells)
+    return min(sides, key=device.costs(work).mapped)
 
 
-def cells_pay(n_rows: int, n_features: int, n_clusters: int, n_problems: int) -> bool:
-    """Whether the map is fine enough to spare most distances, and those are worth a launch."""
-    side = cell_side(n_rows // n_problems, n_features, n_clusters)
-    fine = (side / 4) ** n_features >= n_clusters
-    n_spared = n_clusters - 3 * (n_features + 1)  # a row's own cell costs as much as the rest
-    return fine and n_rows * n_spared >= 1 << 23
+def tile_rows(screen: Screen, work: Work, device: Device) -> int:
+    """A launch on Hopper can leave consumers out, if smaller tiles fill its last wave better."""
+    costs = device.costs(work)
+    sizes = range(screen.tile_rows, 0, -64) if screen.kind == "wgmma" else [screen.tile_rows]
+    return min(sizes, key=partial(costs.screen, screen.depth, screen.resident, screen.width))
 
 
-def choose_assign(
-    n_rows: int, n_features: int, n_clusters: int, device: Device, angular: bool = False,
-    n_problems: int = 1,
-) -> Screen | Direct | Few | None:  # fmt: skip
+def kernels_for(work: Work, device: Device) -> list[Kernel]:
+    """Those that the planner chooses among."""
+    n_features, kernels = work.n_features, list[Kernel]()
+    if not (work.angular or device.small):
+        if few_fit(few := few_kernel(n_features, work.itemsize), work.n_clusters, device):
+            kernels.append(few)
+        if n_features <= 3 and work.n_clusters <= _MOST_MAPPED_CLUSTERS:
+            kernels.append(Mapped(n_features))
+    may_screen = n_features >= _FEWEST_SCREENED_FEATURES and device.capability >= (7, 5)
+    may_screen = may_screen and not work.blinding
+    if not may_screen or (n_features <= _DIRECT_DEPTH and not device.small):
+        kernels += direct_kernels(n_features, device)
+    if may_screen:
+        screens = hopper_screens if device.capability == (9, 0) else mma_screens
+        kernels += screens(n_features, device)
+    return kernels
+
+
+def microseconds(kernel: Kernel, work: Work, device: Device) -> float:
+    """An estimate for one assign."""
+    costs = device.costs(work)
+    if isinstance(kernel, Few):
+        return costs.few(kernel.team, kernel.width)
+    if isinstance(kernel, Mapped):
+        return costs.mapped(cell_side(work, device))
+    if isinstance(kernel, Direct):
+        return costs.direct(kernel.thread_rows, kernel.tile_rows)
+    rows = tile_rows(kernel, work, device)
+    return costs.screen(kernel.depth, kernel.resident, kernel.width, rows)
+
+
+def choose_assign(work: Work, device: Device) -> Kernel | None:
     """The kernel that labels most rows. None: every row goes straight to the exact scan."""
-    few = few_kernel(n_features)
-    if not angular and few_fit(few, n_clusters, device):
-        if n_features <= 3 and cells_pay(n_rows, n_features, n_clusters, n_problems):
-            return few._replace(n_axes=n_features)
-        if few_is_quicker(n_rows, n_features, n_clusters, n_problems, device):
-            return few
-    if n_rows <= (2 if device.small else _MOST_SCANNED_ROWS):
+    best = min(kernels_for(work, device), key=lambda kernel: microseconds(kernel, work, device))
+    handful = work.n_rows <= (2 if device.small else _MOST_SCANNED_ROWS)
+    if (handful and not isinstance(best, Few)) or work.n_features > _MOST_SCREENED_FEATURES:
         return None
-    if n_features > _MOST_SCREENED_FEATURES:
-        return None
-    if n_features < _FEWEST_SCREENED_FEATURES or device.capability < (7, 5):
-        return direct_kernel(n_features, device)
-    if device.capability == (9, 0):
-        return hopper_screen(n_features, n_clusters, device)
-    return mma_screen(n_features, n_clusters, device)
+    return best
 
 
-def may_skip(n_rows: int, n_features: int, n_clusters: int, screen: Screen, device: Device) -> bool:
+def may_be_blinded(work: Work, device: Device) -> bool:
+    """Whether a screen is long enough to repay a look at how many rows it leaves to the scan."""
+    size = work.n_rows * work.n_clusters * max(work.n_features, 64)
+    return not work.angular and (device.small or size >= device.n_multiprocessors << 28)
+
+
+def may_skip(work: Work, screen: Screen, device: Device) -> bool:
     """Whether a pass is long enough to repay sorting for skipping, and its tables small enough."""
+    n_rows, n_features, n_clusters = work[:3]
     n_panels = ceil_div(n_clusters, screen.width)
     if device.small:
         return n_panels > 1

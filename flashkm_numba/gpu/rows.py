@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.kernels.common import THREADS, Directory, Storage
 from flashkm_numba.gpu.kernels.frame import Frame, frame_kernel
 from flashkm_numba.gpu.kernels.pack import pack_rows_kernel
@@ -47,6 +49,7 @@ class Rows:
         self.recipe, self.starts = recipe, starts
         self.count, self.n_features = int(starts[-1]), points.shape[1]
         self.points, self.storage = as_stored(points), storage_of(points)
+        self.itemsize = points.dtype.itemsize
         one = recipe.table([1], np.float64)
         self.weights = weights or one
         # The last two are the parts of `rules.pull`.
@@ -59,6 +62,11 @@ class Rows:
         self.slab = min(
             16 if self.storage.aligned else 8, max(4, plan.power_of_two(self.n_features))
         )
+
+    def work(self, center_starts: Indices, metric: int) -> Work:
+        """An assign of these rows, for the planner."""
+        sizes = self.count, self.n_features, schedule.longest(center_starts), len(self.starts) - 1
+        return Work(*sizes, self.itemsize, angular=metric != rules.EUCLIDEAN)
 
     def by_spans(self, kernel: object, *arguments: object) -> Call:
         """A launch with a block for each span."""

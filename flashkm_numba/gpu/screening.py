@@ -28,7 +28,7 @@ class ScreenedAssignment(Assignment):
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         self.screen, self.drift = screen, screen.drift(rows.n_features)
-        self.tile_rows = plan.tile_rows(screen, np.diff(rows.starts), self.device)
+        self.tile_rows = plan.tile_rows(screen, self.work, self.device)
         self._n_blocks = self.device.n_multiprocessors * screen.blocks_per_multiprocessor
         recipe, empty = self.recipe, self.recipe.empty
         self.frame = rows.frame(shifted=True)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.assign import (
     Assignment,
     DirectAssignment,
     FewAssignment,
+    MappedAssignment,
     OnlyCenter,
     ScanAssignment,
 )
@@ -25,22 +26,20 @@ class Sweeps(NamedTuple):
     label: Steps  # for every problem, whatever its state
     sweep: Steps  # for the running ones, with the update
     may_skip: bool
+    may_be_blinded: bool
 
 
 def sweeps(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, fresh: bool,
-    points: Slot, weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot,
-    progress: Slot | None = None, limbs: Slot | None = None, lows: Slot | None = None,
-    place_labels: Slot | None = None, row_order: Slot | None = None,
+    blinding: bool, points: Slot, weights: Slot | None, facts: Slot | None, centers: Slot,
+    labels: Slot, progress: Slot | None = None, limbs: Slot | None = None,
+    lows: Slot | None = None, place_labels: Slot | None = None, row_order: Slot | None = None,
 ) -> Sweeps:  # fmt: skip
     """Without the three inputs from `progress` on, it only labels. The last two make it skip."""
     rows, n_problems = Rows(recipe, starts, points, weights, facts), len(starts) - 1
-    shape = rows.count, rows.n_features, schedule.longest(center_starts)
-    common = rows, center_starts, metric, centers, labels
-    choice, may_skip = (
-        plan.choose_assign(*shape, recipe.device, metric != rules.EUCLIDEAN, n_problems),
-        False,
-    )
+    work = rows.work(center_starts, metric)._replace(blinding=blinding)
+    choice = plan.choose_assign(work if progress else work._replace(n_passes=1), recipe.device)
+    common, may_skip = (rows, center_starts, metric, centers, labels), False
     assignment: Assignment
     if len(centers) == n_problems:
         assignment = OnlyCenter(*common)
@@ -48,16 +47,20 @@ def sweeps(
         assignment = ScanAssignment(*common)
     elif isinstance(choice, plan.Few):
         assignment = FewAssignment(*common, choice)
+    elif isinstance(choice, plan.Mapped):
+        assignment = MappedAssignment(*common)
     elif isinstance(choice, plan.Direct):
         assignment = DirectAssignment(*common, choice)
     elif place_labels and row_order:
         assignment = SkippingAssignment(*common, choice, place_labels, row_order)
     else:
         assignment = ScreenedAssignment(*common, choice)
-        may_skip = n_problems == 1 and plan.may_skip(*shape, choice, recipe.device)
+        may_skip = n_problems == 1 and plan.may_skip(work, choice, recipe.device)
     all_running = np.full((n_problems, rules.PROGRESS_COLUMNS), rules.RUNNING)
     label, sweep = Steps(assignment.steps(recipe.table(all_running, np.int64))), Steps()
     if progress and limbs and lows:
         sweep += assignment.steps(progress)
         sweep += update_steps(rows, center_starts, labels, progress, limbs, lows, fresh)
-    return Sweeps(assignment, label, sweep, may_skip)
+    is_screened = isinstance(assignment, ScreenedAssignment)
+    may_be_blinded = is_screened and plan.may_be_blinded(work, recipe.device)
+    return Sweeps(assignment, label, sweep, may_skip, may_be_blinded)

@@ -1,6 +1,6 @@
 """In up to three dimensions, a map of which centers can be the nearest anywhere in each cell.
 
-A box around the centers is cut into `side` slices each way. Let `a` be the center nearest to a
+A box around most centers is cut into `side` slices each way. Let `a` be the center nearest to a
 cell's middle `m`. How much farther another center `c` is than `a`, in squared distance, is linear
 in the position. So within the cell it is at least its value at `m`, less `size . |c - a|`.
 If that is positive, `c` never wins there.
@@ -20,6 +20,7 @@ from flashkm_numba.gpu.ptx import load4, store4
 from flashkm_numba.interface import Array
 
 LIST_LENGTH = 128
+_FEWEST_TRIMMED = 256  # centers; with fewer, a stray one is not worth guarding against
 _LOW, _DENSITY = 0, 1  # the lines of a box
 _BRICK, _CELL = 0, 1  # a thread's two regions
 _MIDDLE, _SIZE = 0, 1  # the lines of a region
@@ -28,8 +29,10 @@ _BLUR = 2.0**-18  # of the box; rounding, here and in `find_cell`, moves nothing
 
 class Cells(NamedTuple):
     boxes: Array  # float64 [n_problems, 2, 3]: the lowest corner, and the slices in a unit
-    lists: Array  # uint16 [all cells, LIST_LENGTH]: labels + 1, then 0; too long a list is empty
+    lists: Array  # uint16 [all cells, LIST_LENGTH]: a count, then labels; too long a list is empty
+    spots: Array  # flat: the centers, each padded to four values
     side: int
+    most_shortlisted: int
 
 
 @device
@@ -57,27 +60,36 @@ def count_bricks(side: int, n_features: int, threads: int) -> int:
 
 
 @device
-def _block_min(value: float) -> float:
-    return -warp_max(-across_warps(cuda.shared.array(32, float64), -warp_max(-value)))
+def _block_min(value: float, trimmed: bool) -> float:
+    """The least value; or, `trimmed`, the largest of the warps' least values."""
+    each = across_warps(cuda.shared.array(32, float64), -warp_max(-value))
+    if trimmed:
+        return warp_max(each if each < math.inf else -math.inf)
+    return -warp_max(-each)
 
 
 @device
 def _find_box(centers: Array, side: int, box: Array) -> float:
-    """A roomy box around these centers, in numbers that float32 holds, and its longest edge.
+    """A roomy box around the bulk of these centers, in float32 numbers, and its longest edge.
+
+    A stray center would stretch the box until all others share a cell. So the centers are dealt to
+    the warps, and the box covers the range that all warps agree on.
 
     Where squares could underflow or overflow, its density is NaN, which puts all rows outside.
     """
     low, high = cuda.local.array(3, float64), cuda.local.array(3, float64)
     for feature in range(3):
         low[feature], high[feature] = math.inf, -math.inf
-    center, widest = uint32(cuda.threadIdx.x), 0.0
+    center = uint32(cuda.laneid * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5))
+    trimmed, widest = len(centers) >= _FEWEST_TRIMMED, 0.0
     while center < len(centers):
         for feature in range(3):
             value = float64(centers[center, min(feature, centers.shape[1] - 1)])
             low[feature], high[feature] = min(low[feature], value), max(high[feature], value)
         center = uint32(center + cuda.blockDim.x)
     for feature in range(3):
-        low[feature], high[feature] = _block_min(low[feature]), -_block_min(-high[feature])
+        low[feature] = _block_min(low[feature], trimmed)
+        high[feature] = max(low[feature], -_block_min(-high[feature], trimmed))
         widest = max(widest, high[feature] - low[feature])
     for feature in range(3):
         extent = high[feature] - low[feature]
@@ -132,7 +144,7 @@ def _squared_distance(spot: Any, region: Array) -> Any:
 @device
 def _blurred(least: Any, region: Array) -> Any:
     size = region[_SIZE]
-    return least + float32(_BLUR) * (math.sqrt(least) + size[0] + size[1] + size[2])
+    return least + float32(_BLUR) * (least + math.sqrt(least) + size[0] + size[1] + size[2])
 
 
 @device
@@ -140,12 +152,14 @@ def _may_win(spot: Any, nearest: Any, reach: Any, region: Array) -> bool:
     """`reach` is the `_blurred` squared distance from `nearest` to the region's middle."""
     for feature in range(3):
         reach += (region[_SIZE, feature] + float32(_BLUR)) * abs(spot[feature] - nearest[feature])
-    return _squared_distance(spot, region) <= reach
+    return not _squared_distance(spot, region) > reach  # nor is NaN a proof
 
 
 @device
-def _shortlist(centers: Array, box: Array, scale: float, brick: Array, table: Array) -> int:
-    """A block writes down the centers that may win in its brick, and counts them."""
+def _shortlist(
+    centers: Array, box: Array, scale: float, brick: Array, table: Array, room: int
+) -> int:
+    """A block writes down the centers that may win in its brick. Their count, or 0 if too many."""
     count, board = cuda.shared.array(1, int32), cuda.shared.array(32, float64)
     if cuda.threadIdx.x == 0:
         count[0] = 0
@@ -161,10 +175,12 @@ def _shortlist(centers: Array, box: Array, scale: float, brick: Array, table: Ar
     while center < len(centers):
         spot = _in_box(centers, center, box, scale)
         if _may_win(spot, nearest, reach, brick):
-            store4(table, 4 * cuda.atomic.add(count, 0, 1), spot)
+            place = cuda.atomic.add(count, 0, 1)
+            if place < room:
+                store4(table, 4 * place, spot)
         center = uint32(center + cuda.blockDim.x)
     cuda.syncthreads()
-    return count[0]
+    return count[0] if count[0] <= room else int32(0)
 
 
 @device
@@ -177,24 +193,36 @@ def _list_rivals(table: Array, n_listed: int, cell: Array, labels: Array) -> Non
     for i in range(n_listed):
         spot = load4(table, 4 * i)
         if _may_win(spot, load4(table, 4 * place), reach, cell):
-            labels[min(count, uint32(LIST_LENGTH - 1))] = int32(spot[3]) + 1
             count = uint32(count + 1)
-    labels[count if count < LIST_LENGTH else uint32(0)] = 0
+            labels[min(count, uint32(LIST_LENGTH - 1))] = int32(spot[3])
+    labels[0] = count if count < LIST_LENGTH else uint32(0)
+
+
+@device
+def _pad_centers(centers: Array, first: int, step: int, spots: Array) -> None:
+    last = centers.shape[1] - 1
+    for center in range(first, len(centers), step):
+        x, y, z = centers[center, 0], centers[center, min(1, last)], centers[center, last]
+        store4(spots, 4 * center, (x, y, z, z))
 
 
 @cuda.jit
 def map_cells(centers: Array, batch: Batch, cells: Cells) -> None:
     """A block a brick, and a thread a cell. Lengths are in units of the box."""
     n_problems, n_features = len(cells.boxes), centers.shape[1]
-    problem, brick = divmod(uint32(cuda.blockIdx.x), uint32(cuda.gridDim.x // n_problems))
+    n_bricks, threads = uint32(cuda.gridDim.x // n_problems), cuda.blockDim.x
+    problem, brick = divmod(uint32(cuda.blockIdx.x), n_bricks)
     if not is_running(batch, problem):
         return
     base, n_clusters = stretch(batch.center_starts, problem)
     own, table = centers[base : base + n_clusters], cuda.shared.array(0, float32)
     box, regions = cuda.local.array((2, 3), float64), cuda.local.array((2, 2, 3), float32)
+    _pad_centers(
+        own, brick * threads + cuda.threadIdx.x, n_bricks * threads, cells.spots[4 * base :]
+    )
     scale = 1 / _find_box(own, cells.side, box)
     cell = _locate(brick, cells.side, n_features, box, scale, regions)
-    n_listed = _shortlist(own, box, scale, regions[_BRICK], table)
+    n_listed = _shortlist(own, box, scale, regions[_BRICK], table, cells.most_shortlisted)
     if cell == 0:
         for feature in range(3):
             cells.boxes[problem, _LOW, feature] = box[_LOW, feature]

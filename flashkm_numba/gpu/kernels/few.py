@@ -6,7 +6,6 @@ from typing import Any
 from numba import float32, float64, int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.cells import Cells, find_cell, read_box
 from flashkm_numba.gpu.kernels.common import (
     THREADS,
     Batch,
@@ -18,8 +17,8 @@ from flashkm_numba.gpu.kernels.common import (
     specialized,
     stretch,
 )
-from flashkm_numba.gpu.kernels.rivals import NO_LABEL, exact_challenger, is_clear
-from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum, warp_argmin
+from flashkm_numba.gpu.kernels.rivals import is_clear, ranked, tie_breaker
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum
 from flashkm_numba.gpu.plan import Few
 from flashkm_numba.gpu.ptx import load4, prefetch, rows_of
 from flashkm_numba.interface import Array
@@ -30,12 +29,10 @@ def few_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
     """A block a span, and a team a row, which stays in its registers while the centers go by.
 
     Distances are direct differences in float32. The whole warp settles a near-tie at once.
-    The lists of `cells`, which only a plan with axes reads, come as pairs of labels in uint32.
     """
-    read4, challenge_exactly = quad_reader(storage), exact_challenger(storage, center_storage)
+    read4, break_ties = quad_reader(storage), tie_breaker(storage, center_storage)
     element, coordinate = (float32 if s.narrow else float64 for s in (storage, center_storage))
     team, n_quads, width = plan.team, plan.n_quads, plan.width
-    mapped, n_axes = plan.n_axes > 0, max(plan.n_axes, 1)
     n_in_flight = min(8, width // 4)  # of the centers' values, for each thread
     blocks = 5 if n_quads == 1 and storage.narrow else 4 if n_quads <= 4 else 3
 
@@ -62,58 +59,26 @@ def few_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
                 values[i, j] = quad[j] if feature + j < points.shape[1] else element(0)
 
     @device
-    def challenge(
-        values: Array, table: Array, center: int, best: Any, runner_up: Any, label: int
-    ) -> tuple[Any, Any, int]:
+    def squared_distance(values: Array, table: Array, center: int) -> Any:
         distance = float32(0)
         for i in range(n_quads):
             quad = load4(table, int32(center * width + 4 * (cuda.laneid % team)) + 4 * i * team)
-            for j in range(n_axes if mapped else 4):
+            for j in range(4):
                 gap = float32(values[i, j] - quad[j])
                 distance += gap * gap
-        distance = min(team_sum(distance, team, ALL_LANES), float32(3.4e38))
-        runner_up = min(runner_up, max(best, distance))
-        return min(best, distance), runner_up, center if distance < best else label
+        return team_sum(distance, team, ALL_LANES)
 
     @device
-    def compare(
-        values: Array, table: Array, n_clusters: int, lists: Array, cell: int
-    ) -> tuple[Any, Any, int]:
-        """With the centers on the cell's list, or with all if there is none."""
-        best, runner_up, label, center = float32(math.inf), float32(math.inf), int32(0), int32(0)
-        word = int32(0)
-        while mapped and cell >= 0:
-            a, b, c, d = load4(lists, (cell, word))
-            for _ in range(8):  # the labels leave the four words at the low end
-                if a & 0xFFFF == 0:
-                    cell = int32(-1)
-                    break
-                best, runner_up, label = challenge(
-                    values, table, int32((a & 0xFFFF) - 1), best, runner_up, label
-                )
-                a, b, c = (
-                    uint32(a >> 16 | b << 16),
-                    uint32(b >> 16 | c << 16),
-                    uint32(c >> 16 | d << 16),
-                )
-                d, center = uint32(d >> 16), n_clusters
-            word = int32(word + 4)
+    def compare(values: Array, table: Array, n_clusters: int) -> tuple[Any, Any, int]:
+        top_two, center = (float32(math.inf), float32(math.inf), int32(0)), int32(0)
         while center < n_clusters:
-            best, runner_up, label = challenge(values, table, center, best, runner_up, label)
+            top_two = ranked(top_two, squared_distance(values, table, center), center)
             center = int32(center + 1)
-        return best, runner_up, label
-
-    @device
-    def nearest_exactly(points: Array, row: int, centers: Array, base: int, end: int) -> int:
-        least, winner, center = math.inf, int32(NO_LABEL), int32(base + cuda.laneid)
-        while center < end:
-            least, winner = challenge_exactly(points, row, centers, center, 0, least, winner)
-            center = int32(center + 32)
-        return int32(warp_argmin(least, winner)[1] - base)
+        return top_two
 
     @cuda.jit(launch_bounds=(THREADS, blocks))
     def flash_assign_few(
-        points: Array, spans: Array, batch: Batch, centers: Array, labels: Array, cells: Cells
+        points: Array, spans: Array, batch: Batch, centers: Array, labels: Array
     ) -> None:
         problem, first, last = entry(spans, cuda.blockIdx.x)
         if not is_running(batch, problem):
@@ -121,9 +86,6 @@ def few_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
         points = rows_of(points, problem)
         table, values = cuda.shared.array(0, coordinate), cuda.local.array((n_quads, 4), element)
         base, n_clusters = stretch(batch.center_starts, problem)
-        corner, density = cuda.local.array(n_axes, element), cuda.local.array(n_axes, float32)
-        if mapped:
-            read_box(cells, problem, corner, density)
         load_centers(centers, base, n_clusters, table)
         warp_first = int32(first + (cuda.threadIdx.x & -32) // team)
         while warp_first < last:
@@ -132,17 +94,10 @@ def few_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
             ahead = min(int32(row + 2 * (cuda.blockDim.x // team)), int32(last - 1))
             share = min(cuda.laneid % team * 4 * n_quads, points.shape[1] - 1)
             prefetch(points, (uint32(ahead), uint32(share)))
-            cell = find_cell(cells, problem, corner, density, values[0]) if mapped else int32(-1)
-            best, runner_up, label = compare(values, table, n_clusters, cells.lists, cell)
+            best, runner_up, label = compare(values, table, n_clusters)
             writes = row < last and cuda.laneid % team == 0
             unclear = writes and not is_clear(best, runner_up, 4 * n_quads)
-            waiting = uint32(cuda.ballot_sync(ALL_LANES, unclear))
-            while waiting:
-                lane = cuda.ffs(waiting) - 1
-                its_row = int32(warp_first + lane // team)
-                winner = nearest_exactly(points, its_row, centers, base, base + n_clusters)
-                label = winner if lane == cuda.laneid else label
-                waiting = uint32(waiting & (waiting - 1))
+            label = break_ties(points, row, centers, base, n_clusters, unclear, label)
             if writes:
                 labels[uint32(row)] = label
             warp_first = int32(warp_first + cuda.blockDim.x // team)

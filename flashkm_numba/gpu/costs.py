@@ -1,0 +1,79 @@
+"""About how many microseconds one assign takes with each kernel, as fitted on an H200.
+
+Only the differences count, so what all kernels share is left out. Where one of two things is the
+bottleneck, `hypot` is a maximum with a soft corner.
+"""
+
+from math import ceil, hypot, inf, log2
+from typing import NamedTuple
+
+_BYTE = 3.15e-5  # for one multiprocessor to read
+
+
+class Work(NamedTuple):
+    """What the planner knows of an assign."""
+
+    n_rows: int  # of all problems
+    n_features: int
+    n_clusters: int  # the most that a problem has
+    n_problems: int = 1
+    itemsize: int = 4
+    angular: bool = False
+    blinding: bool = False  # whether centers lie too close together for a screen
+    n_passes: int = 10  # that share the cost of rounding the rows; many fits stop early
+
+
+class Costs:
+    """Of this work, on a card with so many multiprocessors and so large an L2 cache."""
+
+    def __init__(self, work: Work, n_multiprocessors: int, cache_bytes: int) -> None:
+        self.work = work
+        # One multiprocessor's share of each. Its rows can count on half of the cache.
+        self.rows = work.n_rows / n_multiprocessors
+        self.problems = work.n_problems / n_multiprocessors
+        self.cache_bytes = cache_bytes / 2 / n_multiprocessors
+
+    def _busiest(self, tile_rows: int) -> int:
+        """The most tiles that a multiprocessor gets."""
+        return ceil(self.problems * ceil(self.work.n_rows / self.work.n_problems / tile_rows))
+
+    def few(self, team: int, width: int) -> float:
+        n_features, n_clusters = self.work.n_features, self.work.n_clusters
+        compare = n_clusters * (1.5e-5 * width + 3.3e-5 * team * log2(2 * team))
+        unaligned = 5e-5 * width if n_features % 4 else 0
+        read = 4e-4 + n_features * self.work.itemsize * _BYTE + unaligned
+        chain = n_clusters * (0.03 + 0.0032 * width / team)  # however few the rows
+        n_blocks = max(1, min(self.rows * team / 256, 12), self.problems)
+        load_centers = 3.6e-4 * n_blocks * n_clusters * width
+        return 3 + load_centers + hypot(self.rows * hypot(compare, read), chain)
+
+    def direct(self, thread_rows: int, tile_rows: int) -> float:
+        n_terms = 16 * ceil(self.work.n_clusters / 16) * self.work.n_features
+        row = 1.2e-3 + 1.25e-5 * n_terms * (1 + 0.4 / thread_rows)
+        return 8.5 + row * hypot(self._busiest(tile_rows) * tile_rows, 58 * thread_rows)
+
+    def mapped(self, side: int) -> float:
+        """Infinite if lists would overflow, or too few centers mark out where the rows lie."""
+        n_features, n_clusters = self.work.n_features, self.work.n_clusters
+        crowd = n_clusters / (side / 4) ** n_features  # centers a cell, in the middle of the box
+        if crowd > (16 if n_features == 1 else 2.6) or n_clusters < 16:
+            return inf
+        bricks = (1 + self.problems * ceil(side**n_features / 256)) * (5.6 + 4.4e-3 * n_clusters)
+        fullest_brick = 0.08 * min(n_clusters, 430 * n_features * crowd)
+        return 5 + bricks + fullest_brick + 9.3e-4 * self.rows * n_features * crowd ** (1 / 3)
+
+    def screen(self, depth: int, resident: bool, width: int, tile_rows: int) -> float:
+        """Fewer warps hide less of each other's waiting, so a small tile is not quite so cheap."""
+        work, busy_rows = self.work, tile_rows + 87
+        n_panels, n_padded = ceil(work.n_clusters / width), depth * ceil(work.n_features / depth)
+        if resident:
+            panel = busy_rows * (width + 16) * (1.4e-5 + 1e-7 * n_padded)
+        else:  # each panel loads the rows again, from L2 as far as they fit
+            missed = max(0, 1 - self.cache_bytes / (2 * n_padded * min(self.rows, tile_rows)))
+            reload = 1.9e-5 + 5.4e-5 * missed * (1 - 1 / n_panels)
+            panel = hypot(tile_rows, 130) * n_padded * (reload + 2.1e-7 * width)
+        tiles = self._busiest(tile_rows) * (2.8e-3 * busy_rows + n_panels * panel)
+        read = self.rows * n_padded * 1.7 * _BYTE
+        round_rows = self.rows * work.n_features * (work.itemsize + 2) * 1.3 * _BYTE / work.n_passes
+        round_centers = n_padded * (0.04 + 1.1e-3 * self.problems * n_panels * width)
+        return 17 + round_rows + round_centers + read + tiles
