@@ -64,9 +64,10 @@ def launches(cc, n_features, dtype, scattered=False):
     backend.transform(block.take(np.arange(3)), centers, rules.COSINE)
     block.sizes(model)
     block.plus_plus(None, starts, np.zeros((2, 2)), center_starts)
-    flat = backend.block(np.zeros((10**6, 2), dtype), None, np.array([0, 10**6]))
-    for metric in (rules.EUCLIDEAN, rules.DOT):
-        flat.label(lloyd.new_model(backend, np.zeros((50, 2), "f4"), np.array([0, 50]), metric))
+    flat = backend.block(np.zeros((10**6, 3), dtype), None, np.array([0, 10**6]))
+    for n_clusters, metric in ((2, rules.EUCLIDEAN), (50, rules.EUCLIDEAN), (5000, rules.DOT)):
+        centers = np.zeros((n_clusters, 3), "f4")
+        flat.label(lloyd.new_model(backend, centers, np.array([0, n_clusters]), metric))
     return [*recorder.launches.values()]
 
 

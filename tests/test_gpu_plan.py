@@ -48,11 +48,11 @@ def test_a_kernel_fits_the_card(n_rows, n_features, n_clusters, itemsize, card):
 
 
 @given(FEATURES, CARDS, st.lists(st.tuples(ROWS, CLUSTERS), min_size=2))
-def test_n_and_k_choose_among_four_kernels_at_most(n_features, card, sizes):
+def test_n_and_k_choose_among_a_few_kernels(n_features, card, sizes):
     works = [Work(n_rows, n_features, n_clusters) for n_rows, n_clusters in sizes]
     usual = plan.kernels_for(Work(1, n_features, 2), card)
     assert {plan.choose_assign(work, card) for work in works} <= {*usual}
-    assert len(usual) <= 4 + (n_features == 4)
+    assert len(usual) <= (4 if n_features > 4 else 6)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,8 @@ def test_n_and_k_choose_among_four_kernels_at_most(n_features, card, sizes):
         (Work(10**6, 128, 12), plan.Screen, 64),
         (Work(10**6, 128, 12, n_passes=1), plan.Few, 128),  # which needs no rounded copy
         (Work(10**7, 2, 20_000), plan.Mapped, None),
-        (Work(10**5, 3, 4000), plan.Direct, None),
+        (Work(10**5, 3, 4000), plan.Screen, 128),
+        (Work(10**5, 2, 500), plan.Direct, None),
         (Work(10**6, 128, 1024, blinding=True), plan.Direct, None),
     ],
 )

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from flashkm_numba import devices, lloyd, rules
 from flashkm_numba.gpu import plan, screening, skipping
 from flashkm_numba.gpu.assign import DirectAssignment
-from flashkm_numba.gpu.kernels import cells, certify, direct, reach, screen_mma
+from flashkm_numba.gpu.kernels import cells, certify, direct, doubts, reach, screen_mma
 from flashkm_numba.gpu.recipe import Fill, Steps
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.skipping import Orders
@@ -116,6 +116,20 @@ def test_a_launch_may_leave_consumers_out(n_features, tile_rows, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
+@pytest.mark.parametrize("spread", [1e-4, 1.0])
+def test_the_direct_kernel_stands_in_for_a_blinded_screen(name, spread, monkeypatch):
+    n_points, n_clusters = (90, 80) if name in EMULATED else (10_000, 2000)
+    points = spread * datasets.gaussian(n_points, 4) + np.arange(n_points, dtype="f4")[:, None] % 2
+    monkeypatch.setattr(plan, "stand_in", lambda _, device: plan.direct_kernels(4, device)[0])
+    monkeypatch.setattr(plan, "microseconds", lambda kernel, *_: isinstance(kernel, plan.Direct))
+    with opened(name) as backend:
+        program = check_labels(backend, points, points[:n_clusters])
+        counts = program.fetch(program.parts.assignment.hard.counts)
+    assert counts[doubts.N_HARD] == 0
+    assert (counts[doubts.N_HANDED_OVER] > 0) == (spread < 1)
+
+
+@pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
 def test_a_fit_drops_a_screen_that_cannot_tell_the_centers_apart(name, monkeypatch):
     n_points, n_clusters = (90, 80) if name in EMULATED else (20_000, 600)
     points = 1e-4 * datasets.gaussian(n_points, 5) + np.arange(n_points, dtype="f4")[:, None] % 2
@@ -184,7 +198,7 @@ def skipping_fit(backend, points, centers, metric="euclidean"):
     """Check the labels at every iteration; the share of panels that the last one visited."""
     block, model = prepare(backend, points, centers, rules.METRICS[metric], max_iter=100)
     block.sweep(model)
-    assert block.tend()
+    assert block.tend(1)
     rng, now = np.random.default_rng(0), centers
     for push in (0, 0.02, 0.3, 0.4):
         now = now + np.float32(push) * rng.normal(size=now.shape).astype(np.float32)
@@ -217,7 +231,7 @@ def test_skipping_on_the_emulator():
     ("name", "metric"), [("own", "euclidean"), ("own", "cosine"), ("mma_k16", "euclidean")]
 )
 def test_skipping(name, metric, monkeypatch):
-    monkeypatch.setattr(plan, "may_skip", lambda *_: True)
+    monkeypatch.setattr(plan, "skipping_pays", lambda *_: True)
     points = datasets.blobs(20_000, 100, 100).astype(np.float32)
     centers = points[:1000]
     if metric != "euclidean":
@@ -279,7 +293,7 @@ def test_rows_whose_center_leaves_the_screen_visit_every_panel(name):
 
 @pytest.mark.gpu
 def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch):
-    monkeypatch.setattr(plan, "may_skip", lambda *_: True)
+    monkeypatch.setattr(plan, "skipping_pays", lambda *_: True)
     rng = np.random.default_rng(0)
     middles = rng.uniform(-10, 10, (1500, 32)).astype(np.float32)
     points = middles[rng.integers(1500, size=15_000)] + datasets.gaussian(15_000, 32) / 2
@@ -291,7 +305,7 @@ def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch
 def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
     points, fits = datasets.photo_patches(100_000), []
     for may_skip in (True, False):
-        monkeypatch.setattr(plan, "may_skip", lambda *_, answer=may_skip: answer)
+        monkeypatch.setattr(plan, "skipping_pays", lambda *_, answer=may_skip: answer)
         with opened("own") as backend:
             block, model = prepare(backend, points, points[::50], max_iter=12)
             fit = lloyd.run(block, model)

@@ -5,14 +5,13 @@ from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
 from flashkm_numba.gpu import passes, plan, schedule, seed, skipping, strays
-from flashkm_numba.gpu.kernels.doubts import N_HARD
+from flashkm_numba.gpu.kernels.doubts import N_HANDED_OVER, N_HARD
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Launch, Program, Runtime
 from flashkm_numba.gpu.sweep import sweeps
 from flashkm_numba.interface import Array, Backend, Indices, Loan, Model, Scattered, Strays
 
 _FIRST_BURST = 3  # launches that are queued behind a problem's last iteration are wasted
-_MOST_HARD = 1 / 4  # of the rows; a scan takes 6 to 30 times as long for one as the direct kernel
 _STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
 
 
@@ -180,7 +179,7 @@ class GpuBlock:
 
         def tended() -> None:
             nonlocal replay, n_steps
-            if n_steps in skipping.LOOKS and self.tend():
+            if n_steps in skipping.LOOKS and self.tend(n_steps):
                 replay = self.runtime.replayable(step)
             replay()
             n_steps += 1
@@ -190,7 +189,7 @@ class GpuBlock:
 
         return tended
 
-    def tend(self) -> bool:
+    def tend(self, n_done: int) -> bool:
         """After a sweep, drop a blinded screen or sort rows for skipping. Is the program new?"""
         assert self._sweeps
         model, program = self._sweeps
@@ -199,7 +198,8 @@ class GpuBlock:
             self._blinding = True
             self.replan(model, None)
             return True
-        orders = self._orders or skipping.orders(program, model, self.points, self.labels)
+        n_left = max(1, min(model.max_iter - n_done, 5 * n_done))  # a guess
+        orders = self._orders or skipping.orders(program, model, self.points, self.labels, n_left)
         if not orders:
             return False
         distances = self.runtime.xp.empty(self.n_rows, np.float64)
@@ -214,8 +214,9 @@ class GpuBlock:
         """Whether the screen left so many rows to the scan that the direct kernel is quicker."""
         if not program.parts.may_be_blinded:
             return False
-        n_hard = program.fetch(program.parts.assignment.hard.counts)[N_HARD]
-        return bool(n_hard > _MOST_HARD * self.n_rows)
+        assignment = program.parts.assignment
+        counts = program.fetch(assignment.hard.counts)
+        return bool(counts[N_HARD] + counts[N_HANDED_OVER] > plan.most_hard(assignment.work))
 
     def replan(self, model: Model, orders: skipping.Orders | None) -> None:
         """Go on with a new program. Given orders, it visits only the panels in reach."""

@@ -49,8 +49,9 @@ class Costs:
 
     def direct(self, thread_rows: int, tile_rows: int) -> float:
         n_terms = 16 * ceil(self.work.n_clusters / 16) * self.work.n_features
-        row = 1.2e-3 + 1.25e-5 * n_terms * (1 + 0.4 / thread_rows)
-        return 8.5 + row * hypot(self._busiest(tile_rows) * tile_rows, 58 * thread_rows)
+        row = 1.4e-3 + 1.25e-5 * n_terms * (1 + 0.4 / thread_rows)
+        chain = 0.009 * n_terms  # however few the rows
+        return 8 + hypot(row * self._busiest(tile_rows) * tile_rows, chain)
 
     def mapped(self, side: int) -> float:
         """Infinite if lists would overflow, or too few centers mark out where the rows lie."""
@@ -77,3 +78,11 @@ class Costs:
         round_rows = self.rows * work.n_features * (work.itemsize + 2) * 1.3 * _BYTE / work.n_passes
         round_centers = n_padded * (0.04 + 1.1e-3 * self.problems * n_panels * width)
         return 17 + round_rows + round_centers + read + tiles
+
+    def skipping(self, screen: float, skipped: float, n_passes: int) -> float:
+        """A screen that skips this share of its panels, and gathers its rows from all over.
+
+        So many passes share the cost of finding the orders, most of which is the host's.
+        """
+        find_orders = 2500 + 0.2 * self.work.n_clusters
+        return screen * (1 - 0.9 * skipped) + 0.015 * self.rows + find_orders / n_passes

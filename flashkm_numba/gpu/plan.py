@@ -14,12 +14,13 @@ MOST_SKIPPABLE_PANELS = 1024
 MOST_PADDING = 256  # rows in a tile, and centers in a panel
 
 _DIRECT_DEPTH = 4
-_FEWEST_SCREENED_FEATURES = 4  # with fewer, centers lie too close together for float16
 _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many terms
 _MOST_SCANNED_ROWS = 16
 _MOST_MAPPED_CLUSTERS = 1 << 16  # a cell lists its labels as uint16
 _NARROW_PANEL = 64
 _MOST_SKIPPING_BYTES = 1 << 28
+_STAND_IN_MICROSECONDS = 8  # for its launches
+_LONG_FIT = 40  # iterations
 _GLOBAL_ATOMIC = 4  # costs as much as this many in shared memory
 _SHORT_ROW_SUMS = 32  # a row that adds to no more is cheaper to add than to sort
 
@@ -213,6 +214,17 @@ def tile_rows(screen: Screen, work: Work, device: Device) -> int:
     return min(sizes, key=partial(costs.screen, screen.depth, screen.resident, screen.width))
 
 
+def stand_in(work: Work, device: Device) -> Direct | None:
+    """Short rows blind a screen so often that the direct kernel stands by, launch after launch."""
+    is_short = work.n_features <= _DIRECT_DEPTH and not device.small
+    return direct_kernels(work.n_features, device)[0] if is_short else None
+
+
+def most_hard(work: Work) -> int:
+    """With more, a screen is *blinded*: their scan takes longer than a direct pass over all."""
+    return work.n_rows * min(work.n_features, 32) // 128
+
+
 def kernels_for(work: Work, device: Device) -> list[Kernel]:
     """Those that the planner chooses among."""
     n_features, kernels = work.n_features, list[Kernel]()
@@ -221,9 +233,9 @@ def kernels_for(work: Work, device: Device) -> list[Kernel]:
             kernels.append(few)
         if n_features <= 3 and work.n_clusters <= _MOST_MAPPED_CLUSTERS:
             kernels.append(Mapped(n_features))
-    may_screen = n_features >= _FEWEST_SCREENED_FEATURES and device.capability >= (7, 5)
+    may_screen = n_features > (3 if device.small else 1) and device.capability >= (7, 5)
     may_screen = may_screen and not work.blinding
-    if not may_screen or (n_features <= _DIRECT_DEPTH and not device.small):
+    if not may_screen or stand_in(work, device):
         kernels += direct_kernels(n_features, device)
     if may_screen:
         screens = hopper_screens if device.capability == (9, 0) else mma_screens
@@ -240,8 +252,17 @@ def microseconds(kernel: Kernel, work: Work, device: Device) -> float:
         return costs.mapped(cell_side(work, device))
     if isinstance(kernel, Direct):
         return costs.direct(kernel.thread_rows, kernel.tile_rows)
-    rows = tile_rows(kernel, work, device)
-    return costs.screen(kernel.depth, kernel.resident, kernel.width, rows)
+    screen = _screen_microseconds(kernel, work, device)
+    if not stand_in(work, device):
+        return screen
+    if work.n_passes > 1 and may_skip(work, kernel, device):  # in so few dimensions, any data can
+        screen = min(screen, costs.skipping(screen, 0.9, work.n_passes))
+    return screen + _STAND_IN_MICROSECONDS
+
+
+def _screen_microseconds(screen: Screen, work: Work, device: Device) -> float:
+    rows = tile_rows(screen, work, device)
+    return device.costs(work).screen(screen.depth, screen.resident, screen.width, rows)
 
 
 def choose_assign(work: Work, device: Device) -> Kernel | None:
@@ -259,18 +280,23 @@ def may_be_blinded(work: Work, device: Device) -> bool:
     return not work.angular and (device.small or size >= device.n_multiprocessors << 28)
 
 
+def skipping_pays(work: Work, screen: Screen, device: Device, share: float, n_passes: int) -> bool:
+    """If this share of the scores is needless. A tile visits about two panels even so."""
+    skipped = share * (1 - 2 / ceil_div(work.n_clusters, screen.width))
+    plain = _screen_microseconds(screen, work, device)
+    return device.small or device.costs(work).skipping(plain, skipped, n_passes) < plain
+
+
 def may_skip(work: Work, screen: Screen, device: Device) -> bool:
-    """Whether a pass is long enough to repay sorting for skipping, and its tables small enough."""
-    n_rows, n_features, n_clusters = work[:3]
-    n_panels = ceil_div(n_clusters, screen.width)
-    if device.small:
-        return n_panels > 1
-    table_bytes = n_panels * (4 * n_clusters + 2 * n_rows // screen.tile_rows)
+    """Whether the best of data would repay skipping, and its tables are small enough."""
+    n_panels = ceil_div(work.n_clusters, screen.width)
+    table_bytes = n_panels * (4 * work.n_clusters + 2 * work.n_rows // screen.tile_rows)
     return (
-        4 <= n_panels <= MOST_SKIPPABLE_PANELS
-        and n_rows >= 8 * n_clusters
-        and n_rows * n_clusters * max(n_features, 64) >= device.n_multiprocessors << 30
+        work.n_problems == 1
+        and 1 < n_panels <= MOST_SKIPPABLE_PANELS
+        and (device.small or work.n_rows >= 8 * work.n_clusters)
         and table_bytes <= _MOST_SKIPPING_BYTES
+        and skipping_pays(work, screen, device, 1, _LONG_FIT)
     )
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import plan, schedule
-from flashkm_numba.gpu.assign import Assignment
+from flashkm_numba.gpu.assign import Assignment, DirectAssignment
 from flashkm_numba.gpu.kernels.certify import RESIDENT_BLOCKS, certify
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
-from flashkm_numba.gpu.kernels.doubts import Doubts
+from flashkm_numba.gpu.kernels.doubts import Doubts, hand_over
 from flashkm_numba.gpu.kernels.pack import Panels, pack_centers_kernel
 from flashkm_numba.gpu.kernels.reach import list_visits, measure_moves
 from flashkm_numba.gpu.kernels.screen_hopper import hopper_kernel
@@ -67,6 +67,10 @@ class ScreenedAssignment(Assignment):
         self.radii = empty(0, np.float32)
         n_blocks = RESIDENT_BLOCKS * self.device.n_multiprocessors
         self.spans = recipe.table(schedule.spans(rows.starts, n_blocks, 4 * 32))
+        direct = plan.stand_in(self.work, self.device)
+        self.stand_in = direct and DirectAssignment(
+            rows, center_starts, metric, centers, labels, direct
+        )
 
     def _pass(self, kind: int, operands: Operands, batch: Batch) -> Call:
         screen = self.screen
@@ -100,8 +104,17 @@ class ScreenedAssignment(Assignment):
                 rows.points, self.centers, batch, doubts, self.hard, panels.labels, self.labels,
                 self.metric, self.tile_rows, screen.width,
             ),
+            *self._handing_over(progress),
             self._scan(batch, self.hard),
         ]  # fmt: skip
+
+    def _handing_over(self, progress: Slot) -> list[Step]:
+        """If the screen was blinded, the direct kernel labels all rows again."""
+        if not self.stand_in:
+            return []
+        handed, most_hard = self.recipe.empty(progress.shape, np.int64), plan.most_hard(self.work)
+        decide = call(hand_over, 1, 32, self.hard, most_hard, progress, handed)
+        return [decide, *self.stand_in.steps(handed)]
 
     def _visit_planning(self, batch: Batch) -> list[Step]:
         return []

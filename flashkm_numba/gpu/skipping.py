@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import rules
+from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.runtime import Program, Runtime
 from flashkm_numba.interface import Array, Model
 
 LOOKS = (2, 8, 32, 128)  # after these iterations, rows are sorted by cluster if that will pay
 
 _SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
-_MOST_IN_REACH = 0.2  # of the centers; a whole tile of rows reaches far more, panel by panel
-_FEWEST_ROWS_THAT_GAIN = 1 / 3
+_MOST_IN_REACH = 0.2  # of the centers, for a row that gains
+_PANELS_A_CENTER = 12  # the share of panels that a tile reaches, over its share of the centers
 _FAR = 6  # times the usual squared distance of a row that gains
 
 
@@ -33,35 +34,58 @@ class Orders(NamedTuple):
         self.rows[...] = runtime.xp.argsort(keys)
 
 
-def orders(program: Program, model: Model, points: Array, labels: Array) -> Orders | None:
+def orders(
+    program: Program, model: Model, points: Array, labels: Array, n_passes: int
+) -> Orders | None:
     """Orders for the problem that this program of `sweep.sweeps` has swept, if they will pay.
 
-    The rows are not sorted yet.
+    `n_passes` are expected to follow. The rows are not sorted yet.
     """
     runtime, assignment = program.runtime, program.parts.assignment
+
+    def pays(share: float) -> bool:
+        work, screen = assignment.work, assignment.screen
+        return plan.skipping_pays(work, screen, runtime.device, share, n_passes)
+
     if not (
         program.parts.may_skip
+        and pays(1)
         and program.fetch(assignment.panels.discounts)[0] == 0  # else clusters are wide and close
         and runtime.download(model.progress)[0, rules.STATE] in (rules.RUNNING, rules.STARVED)
     ):
         return None
-    near = _distances_that_gain(runtime, model, points, labels)
-    if len(near) < _FEWEST_ROWS_THAT_GAIN * min(len(points), _SAMPLED_ROWS):
+    share, far = _prospects(*_sampled_distances(runtime, model, points, labels))
+    if not (share and pays(share)):
         return None
     place_labels = np.full(len(assignment.panels.labels), -1, np.int32)
     place_labels[: len(model.centers)] = _neighborly_order(runtime, model, assignment.screen.width)
-    far = np.inf if model.metric == rules.DOT else _FAR * float(np.median(near))
+    far = np.inf if model.metric == rules.DOT else far
     return Orders(runtime.upload(place_labels), runtime.xp.empty(len(points), np.int32), far)
+
+
+def _prospects(radii: NDArray[np.float64], gaps: NDArray[np.float64]) -> tuple[float, float]:
+    """The share of scores that could be skipped, and `Orders.far`.
+
+    A row reaches the centers within twice its distance of its own, and a tile reaches as far as
+    the farthest of its rows.
+    """
+    gains = (gaps <= 4 * radii[:, None]).mean(axis=1) < _MOST_IN_REACH
+    if not gains.any():
+        return 0.0, np.inf
+    far = _FAR * float(np.median(radii[gains]))
+    near = gains & (radii <= far)
+    in_reach = (gaps[near] <= 4 * radii[near].max()).mean()
+    return float(near.mean() * max(0, 1 - _PANELS_A_CENTER * in_reach)), far
 
 
 def _sample(array: Array, count: int) -> Array:
     return array[:: -(-len(array) // count)]
 
 
-def _distances_that_gain(
+def _sampled_distances(
     runtime: Runtime, model: Model, points: Array, labels: Array
-) -> NDArray[np.float64]:
-    """Of the sampled rows that have few centers within twice their distance of their own center."""
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Squared, from some rows to their centers, and from those to some centers."""
     download = runtime.download
     points = download(_sample(points, _SAMPLED_ROWS)).astype(np.float64)
     own = download(model.centers[_sample(labels, _SAMPLED_ROWS)]).astype(np.float64)
@@ -69,12 +93,11 @@ def _distances_that_gain(
     with np.errstate(all="ignore"):
         if model.metric != rules.EUCLIDEAN:
             points /= np.linalg.norm(points, axis=1, keepdims=True)
-        radii = ((points - own) ** 2).sum(axis=1, keepdims=True)
+        radii = ((points - own) ** 2).sum(axis=1)
         own, others = own - own[0], others - own[0]
         products = np.einsum("ij,kj->ik", own, others)
         gaps = (own**2).sum(axis=1, keepdims=True) - 2 * products + (others**2).sum(axis=1)
-        in_reach = (gaps <= 4 * radii).mean(axis=1)
-    return np.asarray(radii[in_reach < _MOST_IN_REACH, 0])
+    return radii, gaps
 
 
 def _neighborly_order(runtime: Runtime, model: Model, width: int) -> NDArray[np.int64]:

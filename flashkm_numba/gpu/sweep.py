@@ -55,7 +55,7 @@ def sweeps(
         assignment = SkippingAssignment(*common, choice, place_labels, row_order)
     else:
         assignment = ScreenedAssignment(*common, choice)
-        may_skip = n_problems == 1 and plan.may_skip(work, choice, recipe.device)
+        may_skip = plan.may_skip(work, choice, recipe.device)
     all_running = np.full((n_problems, rules.PROGRESS_COLUMNS), rules.RUNNING)
     label, sweep = Steps(assignment.steps(recipe.table(all_running, np.int64))), Steps()
     if progress and limbs and lows:

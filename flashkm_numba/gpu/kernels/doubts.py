@@ -7,9 +7,10 @@ from numba import int32, uint32
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.interface import Array
+from flashkm_numba.rules import STATE, STILL
 
-N_RECHECKS, N_HARD = 0, 1  # the entries of `counts`
-N_COUNTS = 2
+N_RECHECKS, N_HARD, N_HANDED_OVER = range(3)  # the entries of `counts`
+N_COUNTS = 3
 
 # The columns of `tallies`, which has a row for each problem. All but the last hold the bits of a
 # float32: the largest over the problem's centers.
@@ -21,7 +22,7 @@ class Hard(NamedTuple):
     """Rows that must be compared with every center."""
 
     rows: Array  # int32 [n_rows, 2]: problem, row
-    counts: Array  # int32 [2]
+    counts: Array  # int32 [N_COUNTS]
 
 
 class Doubts(NamedTuple):
@@ -77,3 +78,14 @@ def room_for_candidates(doubts: Doubts, tile_rows: int) -> int:
     """How many candidates each doubt can list: the fewer the doubts, the more."""
     n_places = uint32(max(doubts.counts[N_RECHECKS], 1) * tile_rows)
     return int32(min(uint32(len(doubts.candidates)) // n_places, 256))
+
+
+@cuda.jit
+def hand_over(hard: Hard, most_hard: int, progress: Array, handed: Array) -> None:
+    """One block. Too many hard rows are struck off, and `handed` then shows who is running."""
+    n_hard = hard.counts[N_HARD]
+    for problem in range(cuda.threadIdx.x, len(progress), cuda.blockDim.x):
+        handed[problem, STATE] = progress[problem, STATE] if n_hard > most_hard else STILL
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0 and n_hard > most_hard:
+        hard.counts[N_HARD], hard.counts[N_HANDED_OVER] = 0, n_hard
