@@ -371,15 +371,25 @@ def test_a_stray_center_does_not_stretch_the_map(name, stray):
     assert (abs(corner) < 10).all()
 
 
+@pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])
+def test_a_map_covers_centers_that_come_as_a_lattice(name):
+    centers = np.indices((128, 2), np.float32).reshape(2, -1).T * np.float32([1, 100])
+    with planned(name, plan.Mapped(2)) as backend:
+        program = check_labels(backend, centers[::5] + np.float32(0.3), centers)
+        corner, density = program.fetch(program.parts.assignment.cells.boxes)[0, :, :2]
+    assert (corner < 0).all()
+    assert (corner + program.parts.assignment.cells.side / density > centers.max(axis=0)).all()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("n_clusters", [9000, 2**16])
-def test_a_map_of_more_centers_than_shared_memory_holds(n_clusters):
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 30_000), (2, 9000), (2, 2**16)])
+def test_a_map_of_more_centers_than_shared_memory_holds(n_features, n_clusters):
     rng = np.random.default_rng(0)
-    centers = rng.uniform(size=(n_clusters, 2)).astype(np.float32)
+    centers = rng.uniform(size=(n_clusters, n_features)).astype(np.float32)
     centers[:5000] *= 0.01  # too many for one brick
     points = centers[rng.integers(n_clusters, size=1000)] + np.float32(1e-4)
     points[0] = centers[-1]
-    with planned("own", plan.Mapped(2), side=400) as backend:
+    with planned("own", plan.Mapped(n_features), side=400 ** (3 - n_features)) as backend:
         check_labels(backend, points, centers)
 
 

@@ -113,7 +113,7 @@ class MappedAssignment(Assignment):
             lists=recipe.empty((n_problems * side**rows.n_features, LIST_LENGTH), np.uint16),
             spots=recipe.empty(4 * len(centers), centers.dtype),
             side=side,
-            most_shortlisted=min(self.work.n_clusters, plan.shared_words(self.device) // 8),
+            most_shortlisted=min(self.work.n_clusters, plan.most_shortlisted(self.device)),
         )
         self.spans = recipe.table(
             schedule.spans(rows.starts, plan.span_blocks(self.device), self.threads)

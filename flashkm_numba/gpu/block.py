@@ -211,7 +211,10 @@ class GpuBlock:
         return is_new
 
     def _is_blinded(self, program: Program) -> bool:
-        """Whether the screen left so many rows to the scan that the direct kernel is quicker."""
+        """Whether the screen left so many rows to the scan that the direct kernel is quicker.
+
+        A starved fit shows none, which is as well: its centers are about to spread out.
+        """
         if not program.parts.may_be_blinded:
             return False
         assignment = program.parts.assignment

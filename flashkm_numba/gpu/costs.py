@@ -1,7 +1,8 @@
 """About how many microseconds one assign takes with each kernel, as fitted on an H200.
 
-Only the differences count, so what all kernels share is left out. Where one of two things is the
-bottleneck, `hypot` is a maximum with a soft corner.
+Each formula follows what its kernel does, and its numbers are least-squares fits to the times of
+1,500 random shapes. Only the differences count, so what all kernels share is left out. Where one of
+two things is the bottleneck, `hypot` is a maximum with a soft corner.
 """
 
 from math import ceil, hypot, inf, log2
@@ -53,11 +54,14 @@ class Costs:
         chain = 0.009 * n_terms  # however few the rows
         return 8 + hypot(row * self._busiest(tile_rows) * tile_rows, chain)
 
-    def mapped(self, side: int) -> float:
-        """Infinite if lists would overflow, or too few centers mark out where the rows lie."""
+    def mapped(self, most_shortlisted: int, side: int) -> float:
+        """Infinite if Gaussian centers would overflow lists, or too few mark out where rows lie."""
         n_features, n_clusters = self.work.n_features, self.work.n_clusters
-        crowd = n_clusters / (side / 4) ** n_features  # centers a cell, in the middle of the box
-        if crowd > (16 if n_features == 1 else 2.6) or n_clusters < 16:
+        crowd = (
+            n_clusters / (side / 4) ** n_features
+        )  # centers a cell; they fill a quarter each way
+        longest = 1 / (1 / n_clusters + 1 / (1400 * n_features * crowd))  # of the shortlists
+        if crowd > 2.6 or longest > most_shortlisted or n_clusters < 16:
             return inf
         bricks = (1 + self.problems * ceil(side**n_features / 256)) * (5.6 + 4.4e-3 * n_clusters)
         fullest_brick = 0.08 * min(n_clusters, 430 * n_features * crowd)

@@ -199,12 +199,17 @@ def few_fit(few: Few, n_clusters: int, device: Device) -> bool:
     return few.n_quads <= 8 and 8 * n_clusters * few.width <= min(device.shared_bytes, 128 << 10)
 
 
+def most_shortlisted(device: Device) -> int:
+    """Centers for one brick of cells, at four words each, so that blocks share a multiprocessor."""
+    return shared_words(device) // 8
+
+
 def cell_side(work: Work, device: Device) -> int:
     """Slices each way for one problem's map: a center gets about ten, if the rows repay that."""
     wanted = work.n_clusters * (8, 96, 512)[work.n_features - 1]
     n_cells = (min(wanted, work.n_rows // work.n_problems // rows) for rows in (24, 8))
-    sides = (max(1, min(4096, round(n ** (1 / work.n_features)))) for n in n_cells)
-    return min(sides, key=device.costs(work).mapped)
+    sides = (max(1, round(n ** (1 / work.n_features))) for n in n_cells)
+    return min(sides, key=partial(device.costs(work).mapped, most_shortlisted(device)))
 
 
 def tile_rows(screen: Screen, work: Work, device: Device) -> int:
@@ -249,7 +254,7 @@ def microseconds(kernel: Kernel, work: Work, device: Device) -> float:
     if isinstance(kernel, Few):
         return costs.few(kernel.team, kernel.width)
     if isinstance(kernel, Mapped):
-        return costs.mapped(cell_side(work, device))
+        return costs.mapped(most_shortlisted(device), cell_side(work, device))
     if isinstance(kernel, Direct):
         return costs.direct(kernel.thread_rows, kernel.tile_rows)
     screen = _screen_microseconds(kernel, work, device)

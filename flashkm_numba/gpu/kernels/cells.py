@@ -29,7 +29,7 @@ _BLUR = 2.0**-18  # of the box; rounding, here and in `find_cell`, moves nothing
 
 class Cells(NamedTuple):
     boxes: Array  # float64 [n_problems, 2, 3]: the lowest corner, and the slices in a unit
-    lists: Array  # uint16 [all cells, LIST_LENGTH]: a count, then labels; too long a list is empty
+    lists: Array  # uint16 [all cells, LIST_LENGTH]: a count, then labels; 0 if they overflow
     spots: Array  # flat: the centers, each padded to four values
     side: int
     most_shortlisted: int
@@ -60,8 +60,8 @@ def count_bricks(side: int, n_features: int, threads: int) -> int:
 
 
 @device
-def _block_min(value: float, trimmed: bool) -> float:
-    """The least value; or, `trimmed`, the largest of the warps' least values."""
+def _lower_end(value: float, trimmed: bool) -> float:
+    """Of the block's values: the least or, `trimmed`, the largest of the warps' least."""
     each = across_warps(cuda.shared.array(32, float64), -warp_max(-value))
     if trimmed:
         return warp_max(each if each < math.inf else -math.inf)
@@ -80,7 +80,9 @@ def _find_box(centers: Array, side: int, box: Array) -> float:
     low, high = cuda.local.array(3, float64), cuda.local.array(3, float64)
     for feature in range(3):
         low[feature], high[feature] = math.inf, -math.inf
-    center = uint32(cuda.laneid * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5))
+    n_warps = cuda.blockDim.x >> 5
+    seat = (cuda.threadIdx.x >> 5) + cuda.laneid  # it shifts, since centers may come as a lattice
+    center = uint32(cuda.laneid * n_warps + (seat & n_warps - 1))
     trimmed, widest = len(centers) >= _FEWEST_TRIMMED, 0.0
     while center < len(centers):
         for feature in range(3):
@@ -88,8 +90,8 @@ def _find_box(centers: Array, side: int, box: Array) -> float:
             low[feature], high[feature] = min(low[feature], value), max(high[feature], value)
         center = uint32(center + cuda.blockDim.x)
     for feature in range(3):
-        low[feature] = _block_min(low[feature], trimmed)
-        high[feature] = max(low[feature], -_block_min(-high[feature], trimmed))
+        low[feature] = _lower_end(low[feature], trimmed)
+        high[feature] = max(low[feature], -_lower_end(-high[feature], trimmed))
         widest = max(widest, high[feature] - low[feature])
     for feature in range(3):
         extent = high[feature] - low[feature]
