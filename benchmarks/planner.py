@@ -23,6 +23,7 @@ from flashkm_numba.gpu import block, compiled, plan
 from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.recipe import Call, Recipe
 from flashkm_numba.gpu.sweep import sweeps
+from flashkm_numba.gpu.tiles import Few, Kernel, Mapped, Screen
 
 _REGISTERS = {8: 240, 12: 160, 16: 112}  # of a consumer thread, by the number of consumer warps
 _OUT_OF_THE_RACE = 1.3  # times the quickest
@@ -30,7 +31,7 @@ _MOST_DIRECT_WORK = 2e11  # FLOPs; the tensor cores are then many times quicker
 
 
 class Candidate(NamedTuple):
-    kernel: plan.Kernel | None
+    kernel: Kernel | None
     tile_rows: int = 0  # of a screen
 
 
@@ -38,17 +39,17 @@ def planned(shape: Shape, dtype: str, device: plan.Device) -> Candidate:
     n_rows, itemsize = shape.n_problems * shape.n_points, np.dtype(dtype).itemsize
     work = Work(n_rows, shape.n_features, shape.n_clusters, shape.n_problems, itemsize)
     kernel = plan.choose_assign(work, device)
-    if isinstance(kernel, plan.Screen):
+    if isinstance(kernel, Screen):
         return Candidate(kernel, plan.tile_rows(kernel, work, device))
     return Candidate(kernel)
 
 
-def screens(n_features: int, device: plan.Device) -> Iterator[plan.Screen]:
+def screens(n_features: int, device: plan.Device) -> Iterator[Screen]:
     """Every screen whose rows and scores fit in a Hopper card's registers."""
     whole = 16 * plan.ceil_div(n_features, 16)
     depths = [(whole, True)] * (whole <= 256) + [(64, False)] * (whole > 128)
     for (depth, resident), width, n_warps in product(depths, (64, 128, 256), _REGISTERS):
-        screen = plan.Screen("wgmma", depth, resident, width, n_warps)
+        screen = Screen("wgmma", depth, resident, width, n_warps)
         n_registers = 2 * screen.n_scores + (2 if resident else 4) * screen.n_words + 40
         n_stages = min(6, device.shared_bytes // screen.shared_bytes)
         if n_registers <= _REGISTERS[n_warps] and n_stages > 1:
@@ -60,11 +61,11 @@ def candidates(shape: Shape, device: plan.Device) -> Iterator[Candidate]:
     n_features = shape.n_features
     worth_trying = n_features <= 4 or shape.flops <= _MOST_DIRECT_WORK
     for team in (1, 2, 4, 8, 16, 32) * worth_trying:
-        few = plan.Few(team, plan.ceil_div(n_features, 4 * team))
+        few = Few(team, plan.ceil_div(n_features, 4 * team))
         if team <= max(1, n_features / 2) and plan.few_fit(few, shape.n_clusters, device):
             yield Candidate(few)
     if n_features <= 3:
-        yield Candidate(plan.Mapped(n_features))
+        yield Candidate(Mapped(n_features))
     if n_features <= 16 and worth_trying:
         direct = plan.direct_kernels(n_features, device)[0]
         for rows, blocks in ((1, 8), (2, 4), (2, 6), (4, 3), (4, 4)):

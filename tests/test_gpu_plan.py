@@ -13,6 +13,7 @@ from flashkm_numba.gpu.backend import GpuBackend
 from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.recipe import Recipe
 from flashkm_numba.gpu.sweep import sweeps
+from flashkm_numba.gpu.tiles import Direct, Few, Mapped, Screen
 
 ALL_CARDS = [
     plan.Device((7, 0), 80, 96 << 10),
@@ -29,17 +30,17 @@ ROWS, FEATURES, CLUSTERS = st.integers(17, 10**9), st.integers(1, 5000), st.inte
 def test_a_kernel_fits_the_card(n_rows, n_features, n_clusters, itemsize, card):
     work = Work(n_rows, n_features, n_clusters, itemsize=itemsize)
     choice = plan.choose_assign(work, card)
-    if isinstance(choice, plan.Mapped):
+    if isinstance(choice, Mapped):
         assert n_features <= 3
         assert n_clusters <= 2**16
         return
-    if isinstance(choice, plan.Few):
+    if isinstance(choice, Few):
         assert choice.width >= n_features
         assert 8 * n_clusters * choice.width <= card.shared_bytes
         return
     assert choice.threads <= 1024
     assert choice.resident == (n_features <= choice.depth)
-    if isinstance(choice, plan.Screen):
+    if isinstance(choice, Screen):
         assert card.capability >= (7, 5)
         assert (choice.kind == "wgmma") == (card.capability == (9, 0))
         assert choice.shared_bytes <= card.shared_bytes
@@ -58,16 +59,16 @@ def test_n_and_k_choose_among_a_few_kernels(n_features, card, sizes):
 @pytest.mark.parametrize(
     ("work", "kind", "width"),
     [
-        (Work(10**6, 128, 1024), plan.Screen, 128),
-        (Work(10**6, 128, 130), plan.Screen, 64),  # a second wide panel would be nearly empty
-        (Work(10**6, 768, 4096), plan.Screen, 256),
-        (Work(10**6, 16, 4), plan.Few, 16),
-        (Work(10**6, 128, 12), plan.Screen, 64),
-        (Work(10**6, 128, 12, n_passes=1), plan.Few, 128),  # which needs no rounded copy
-        (Work(10**7, 2, 20_000), plan.Mapped, None),
-        (Work(10**5, 3, 4000), plan.Screen, 128),
-        (Work(10**5, 2, 500), plan.Direct, None),
-        (Work(10**6, 128, 1024, blinding=True), plan.Direct, None),
+        (Work(10**6, 128, 1024), Screen, 128),
+        (Work(10**6, 128, 130), Screen, 64),  # a second wide panel would be nearly empty
+        (Work(10**6, 768, 4096), Screen, 256),
+        (Work(10**6, 16, 4), Few, 16),
+        (Work(10**6, 128, 12), Screen, 64),
+        (Work(10**6, 128, 12, n_passes=1), Few, 128),  # which needs no rounded copy
+        (Work(10**7, 2, 20_000), Mapped, None),
+        (Work(10**5, 3, 4000), Screen, 128),
+        (Work(10**5, 2, 500), Direct, None),
+        (Work(10**6, 128, 1024, blinding=True), Direct, None),
     ],
 )
 def test_the_clear_cases_on_hopper(work, kind, width):

@@ -36,7 +36,7 @@ class Screening:
         self._rows, self._starts, self._pieces, self._model = rows, starts, pieces, model
         self._angular = model.metric != rules.EUCLIDEAN
         self._keeper = keeper = CodebookKeeper(model.centers, model.starts, self._angular)
-        self._has_sampled = False  # and so has taken in the centers of the first labeling
+        self._is_current = False  # whether the keeper has the centers of the next labeling
         self._tiles = new_tiles(rows.n_features, pieces) if stores else None
         self._layout, self._gaps, self._n_labelings = _UNSORTED, NO_GAPS, 0
         self._n_points = n_points = int(starts[-1])
@@ -57,8 +57,9 @@ class Screening:
         keeper, pieces, done = self._keeper, select(self._pieces, wanted), self._n_labelings
         # Rows whose centers have not moved since the last update are skipped, so a problem must be
         # updated exactly once for each of its labelings.
-        if done or not self._has_sampled:
+        if not self._is_current:
             keeper.update(wanted)
+        self._is_current = False
         # After 1, 2, 4, 8, ... sweeps, see whether sorting the rows (again) would pay.
         is_due = len(self._gaps.table) and len(changes.rows) and done and not done & (done - 1)
         if is_due or len(self._layout.order):
@@ -87,7 +88,7 @@ class Screening:
         step = self._n_points // _SAMPLE
         if step < _LEAST_STEP or len(self._starts) > 2:
             return 0
-        keeper, self._has_sampled = self._keeper, True
+        keeper, self._is_current = self._keeper, True
         keeper.update()
         rows = self._rows._replace(row_stride=step * self._rows.row_stride)
         common = rows, np.zeros(_SAMPLE, np.int32), self._angular, keeper.book, NO_GAPS, _UNSORTED

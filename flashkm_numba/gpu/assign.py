@@ -3,7 +3,7 @@
 import numpy as np
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.by_cells import by_cells_kernel
 from flashkm_numba.gpu.kernels.cells import LIST_LENGTH, Cells, count_bricks, map_cells
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
@@ -14,6 +14,7 @@ from flashkm_numba.gpu.kernels.pack import Panels, transpose_centers
 from flashkm_numba.gpu.kernels.settle import scan_kernel
 from flashkm_numba.gpu.recipe import Call, Fill, Slot, Step, call
 from flashkm_numba.gpu.rows import Rows, storage_of
+from flashkm_numba.gpu.tiles import DIRECT_PANEL, Direct, Few
 from flashkm_numba.interface import Indices
 
 
@@ -51,7 +52,7 @@ class Assignment:
 
     def _scan(self, batch: Batch, hard: Hard) -> Call:
         rows, device = self.rows, self.device
-        threads = plan.scan_threads(self.work.n_clusters, rows.n_features, device)
+        threads = occupancy.scan_threads(self.work.n_clusters, rows.n_features, device)
         blocks = 2 if device.small else device.n_multiprocessors * 1024 // threads
         return call(
             scan_kernel(rows.storage, storage_of(self.centers), plan.settling(rows.n_features)),
@@ -82,11 +83,11 @@ class FewAssignment(Assignment):
 
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        few: plan.Few,
+        few: Few,
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         self.few, self.threads = few, 32 if self.device.small else THREADS
-        n_blocks, granule = plan.span_blocks(self.device), self.threads // few.team
+        n_blocks, granule = occupancy.span_blocks(self.device), self.threads // few.team
         self.spans = self.recipe.table(schedule.spans(rows.starts, n_blocks, granule))
 
     def steps(self, progress: Slot) -> list[Step]:
@@ -116,7 +117,7 @@ class MappedAssignment(Assignment):
             most_shortlisted=min(self.work.n_clusters, plan.most_shortlisted(self.device)),
         )
         self.spans = recipe.table(
-            schedule.spans(rows.starts, plan.span_blocks(self.device), self.threads)
+            schedule.spans(rows.starts, occupancy.span_blocks(self.device), self.threads)
         )
 
     def steps(self, progress: Slot) -> list[Step]:
@@ -143,16 +144,16 @@ class DirectAssignment(Assignment):
 
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        direct: plan.Direct,
+        direct: Direct,
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         recipe, self.direct = self.recipe, direct
         self.plain = rows.storage.narrow and centers.dtype == "f4" and metric == rules.EUCLIDEAN
         self.frame = rows.frame(shifted=not self.plain)
         self.hard, self.tallies = self._lists()
-        owners, place_labels = self._cut_into_panels(plan.DIRECT_PANEL)
+        owners, place_labels = self._cut_into_panels(DIRECT_PANEL)
         depth = direct.depth * plan.ceil_div(rows.n_features, direct.depth)
-        values = recipe.empty((len(owners), depth, plan.DIRECT_PANEL), np.float32)
+        values = recipe.empty((len(owners), depth, DIRECT_PANEL), np.float32)
         self.panels = Panels(values, owners, place_labels, center_info=0, discounts=0)
         self.tiles = recipe.table(schedule.pieces(rows.starts, direct.tile_rows, center_starts))
 

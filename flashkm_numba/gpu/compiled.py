@@ -29,8 +29,8 @@ _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
     "gpu/kernels/*.py",
     "gpu/comp*.py",
-    "gpu/plan.py",
     "gpu/ptx.py",
+    "gpu/tiles.py",
     "bits.py",
     "exact.py",
     "rules.py",

@@ -57,9 +57,8 @@ class Costs:
     def mapped(self, most_shortlisted: int, side: int) -> float:
         """Infinite if Gaussian centers would overflow lists, or too few mark out where rows lie."""
         n_features, n_clusters = self.work.n_features, self.work.n_clusters
-        crowd = (
-            n_clusters / (side / 4) ** n_features
-        )  # centers a cell; they fill a quarter each way
+        # Centers in a cell. They fill about a quarter of the box each way.
+        crowd = n_clusters / (side / 4) ** n_features
         longest = 1 / (1 / n_clusters + 1 / (1400 * n_features * crowd))  # of the shortlists
         if crowd > 2.6 or longest > most_shortlisted or n_clusters < 16:
             return inf

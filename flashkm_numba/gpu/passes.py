@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.centers import adopt_kernel, take_rows
 from flashkm_numba.gpu.kernels.common import THREADS
 from flashkm_numba.gpu.kernels.measure import lengths_kernel, measure_kernel
@@ -69,7 +69,7 @@ def count(
     recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot, sizes: Slot
 ) -> None:
     """See `interface.Source.sizes`."""
-    n_blocks, threads = plan.update_blocks(len(starts) - 1, recipe.device)
+    n_blocks, threads = occupancy.update_blocks(len(starts) - 1, recipe.device)
     spans = recipe.table(schedule.spans(starts, n_blocks, threads))
     n_words = min(schedule.longest(center_starts), plan.shared_words(recipe.device))
     arguments = spans, recipe.table(center_starts), labels, sizes
@@ -82,7 +82,7 @@ def count(
 def adopt(recipe: Recipe, given: Slot, centers: Slot) -> Slot:
     """See `interface.Backend.adopt`."""
     largest = recipe.zeros(1, np.int64)
-    blocks = min(plan.ceil_div(centers.size, 4 * THREADS), plan.filling_blocks(recipe.device))
+    blocks = min(plan.ceil_div(centers.size, 4 * THREADS), occupancy.filling_blocks(recipe.device))
     kernel = adopt_kernel(given.dtype.name)
     recipe.setup.append(call(kernel, blocks, THREADS, as_stored(given), centers, largest))
     return largest.view(np.float64)

@@ -8,9 +8,16 @@ from math import gcd
 from typing import NamedTuple
 
 from flashkm_numba.gpu.costs import Costs, Work
+from flashkm_numba.gpu.tiles import (
+    MOST_SKIPPABLE_PANELS,
+    Direct,
+    Few,
+    Kernel,
+    Mapped,
+    Screen,
+    Update,
+)
 
-DIRECT_PANEL = 16  # centers that the direct kernel compares at a time
-MOST_SKIPPABLE_PANELS = 1024
 MOST_PADDING = 256  # rows in a tile, and centers in a panel
 
 _DIRECT_DEPTH = 4
@@ -34,102 +41,6 @@ class Device(NamedTuple):
 
     def costs(self, work: Work) -> Costs:
         return Costs(work, self.n_multiprocessors, self.cache_bytes)
-
-
-class Few(NamedTuple):
-    """How lanes share a row in the kernels that take one center after another."""
-
-    team: int  # lanes
-    n_quads: int  # fours of features that each has in registers at a time
-
-    @property
-    def width(self) -> int:
-        return 4 * self.team * self.n_quads
-
-
-class Mapped(NamedTuple):
-    """The kernel that looks a row up in a map of cells."""
-
-    n_features: int
-
-
-class Direct(NamedTuple):
-    """The constants of the direct-difference kernel."""
-
-    depth: int  # features in registers at a time
-    resident: bool  # whether those are all of them
-    thread_rows: int
-    threads: int
-    blocks_per_multiprocessor: int
-
-    @property
-    def tile_rows(self) -> int:
-        return self.thread_rows * self.threads
-
-
-class Screen(NamedTuple):
-    """The constants of a tensor-core kernel."""
-
-    kind: str  # "wgmma", "mma_k16" or "mma_k8"
-    depth: int  # features in registers at a time, a multiple of 16
-    resident: bool  # whether those are all of them
-    width: int  # centers a panel
-    n_warps: int  # that multiply, at most
-    thread_rows: int = 2
-    n_stages: int = 1
-    blocks_per_multiprocessor: int = 1
-
-    @property
-    def tile_rows(self) -> int:
-        return 8 * self.thread_rows * self.n_warps
-
-    @property
-    def threads(self) -> int:
-        return self.threads_for(self.tile_rows)
-
-    def threads_for(self, tile_rows: int) -> int:
-        return 4 * tile_rows // self.thread_rows + 128 * (self.kind == "wgmma")
-
-    @property
-    def n_scores(self) -> int:
-        """Of one row, in one thread."""
-        return self.width // 4
-
-    @property
-    def n_words(self) -> int:
-        """Pairs of features of one row, in one thread."""
-        return self.depth // 8
-
-    @property
-    def vector(self) -> int:
-        """Words a load."""
-        return 2 if self.depth % 32 else 4
-
-    @property
-    def stage_words(self) -> int:
-        return self.width * (self.depth // 2 + 1)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.n_stages * (4 * self.stage_words + 16)
-
-    def drift(self, n_features: int) -> float:
-        """The tensor cores' worst error as a share of the largest partial sum.
-
-        Hopper aligns 16 products at a time with two spare bits. For other cards each addend is
-        allowed to lose a whole unit in the last place.
-        """
-        return ((6 if self.kind == "wgmma" else 24) * -(-n_features // 16) + 8) * 2.0**-23
-
-
-Kernel = Few | Mapped | Direct | Screen
-
-
-class Update(NamedTuple):
-    """What a block does with its changed rows; see `kernels.update`."""
-
-    most_scattered: int  # up to this many go straight to the sums
-    most_unsorted: int  # up to this many go to a private table, and more are sorted
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -338,49 +249,9 @@ def shared_words(device: Device) -> int:
     return (1 << 10) if device.small else min(device.shared_bytes - 2048, 128 << 10) // 4
 
 
-def update_blocks(n_problems: int, device: Device) -> tuple[int, int]:
-    """Blocks that fill the card, and their threads. Few tables take few atomics to empty."""
-    if device.small:
-        return 2, 64
-    each = 1 if n_problems <= 2 * device.n_multiprocessors else 4
-    return each * device.n_multiprocessors, 1024 // each
-
-
-def span_blocks(device: Device) -> int:
-    """For the kernels that just stream over the rows."""
-    return (1 if device.small else 12) * device.n_multiprocessors
-
-
-def scan_threads(most_clusters: int, n_features: int, device: Device) -> int:
-    """Threads for one hard row."""
-    wanted = most_clusters * (8 if n_features > 8 else 1)
-    return max(32, min(64 if device.small else 1024, power_of_two(wanted) // 2))
-
-
 def candidate_capacity(n_places: int) -> int:
     """Words for the lists of candidates: 4 a row at least, and 32 while that is under 128 MB."""
     return min(max(4 * n_places, min(32 * n_places, 1 << 25)), 2**32 - 1)
-
-
-def filling_blocks(device: Device, each: int = 6) -> int:
-    """A grid that keeps the card busy, for kernels that learn their workload on the device."""
-    return 1 if device.small else each * device.n_multiprocessors
-
-
-def move_threads(n_centers: int, n_features: int, device: Device) -> int:
-    """Threads for one center: a warp, or more where that would leave the card idle."""
-    idle = 640 * device.n_multiprocessors // n_centers  # at most doubled below: still one wave
-    return max(32, min(64 if device.small else 256, power_of_two(min(idle, n_features))))
-
-
-def moves_alone(n_centers: int, most_clusters: int, device: Device) -> bool:
-    """Whether each center's block can afford to look at all of its problem's weights."""
-    return n_centers * most_clusters <= (64 if device.small else 1 << 18)
-
-
-def stray_group(n_rows: int, n_centers: int) -> int:
-    """Rows under one leader: about as many leaders as there are rows in the winning groups."""
-    return max(32, min(2048, power_of_two(int(4 * (n_rows / n_centers) ** 0.5))))
 
 
 def burst(n_rows: int, n_features: int, n_clusters: int, device: Device) -> int:

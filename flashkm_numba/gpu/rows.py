@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.kernels.common import THREADS, Directory, Storage
 from flashkm_numba.gpu.kernels.frame import Frame, frame_kernel
 from flashkm_numba.gpu.kernels.pack import pack_rows_kernel
 from flashkm_numba.gpu.recipe import Call, Recipe, Slot, call
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Indices
 
 MAX_ROWS = 2**30 - 2**24  # kernels number rows, and two moves for each, in int32
@@ -58,7 +59,9 @@ class Rows:
         )
         self.row_starts = recipe.table(starts)
         granule = THREADS if self.n_features <= 256 else 32
-        self.spans = recipe.table(schedule.spans(starts, plan.span_blocks(recipe.device), granule))
+        self.spans = recipe.table(
+            schedule.spans(starts, occupancy.span_blocks(recipe.device), granule)
+        )
         self.slab = min(
             16 if self.storage.aligned else 8, max(4, plan.power_of_two(self.n_features))
         )
@@ -77,7 +80,9 @@ class Rows:
         device = self.recipe.device
         share = plan.power_of_two(self.count // device.n_multiprocessors)
         granule = max(32, min(THREADS, share))
-        return self.recipe.table(schedule.spans(self.starts, plan.span_blocks(device), granule))
+        return self.recipe.table(
+            schedule.spans(self.starts, occupancy.span_blocks(device), granule)
+        )
 
     def frame(self, shifted: bool) -> Frame:
         """A frame that the set-up finds."""
@@ -90,7 +95,7 @@ class Rows:
         recipe.setup.append(call(kernel, blocks, threads, *arguments))
         return frame
 
-    def packing(self, frame: Frame, screen: plan.Screen, plain: bool) -> tuple[Call, Slot, Slot]:
+    def packing(self, frame: Frame, screen: Screen, plain: bool) -> tuple[Call, Slot, Slot]:
         """A launch that rounds the rows to float16, and the two arrays that it writes."""
         n_words = plan.ceil_div(self.n_features, screen.depth) * screen.depth // 2
         words = self.recipe.empty((self.count, n_words), np.uint32)

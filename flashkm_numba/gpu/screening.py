@@ -3,7 +3,7 @@
 import numpy as np
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.assign import Assignment, DirectAssignment
 from flashkm_numba.gpu.kernels.certify import RESIDENT_BLOCKS, certify
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
@@ -16,6 +16,7 @@ from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
 from flashkm_numba.gpu.kernels.settle import resident_blocks, settle_kernel
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Step, call
 from flashkm_numba.gpu.rows import Rows, storage_of
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Indices
 
 _HUGE = 0x7F  # as every byte of a float32, 3e38
@@ -24,7 +25,7 @@ _HUGE = 0x7F  # as every byte of a float32, 3e38
 class ScreenedAssignment(Assignment):
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        screen: plan.Screen,
+        screen: Screen,
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels)
         self.screen, self.drift = screen, screen.drift(rows.n_features)
@@ -83,7 +84,7 @@ class ScreenedAssignment(Assignment):
         panels, doubts, operands = self.panels, self.doubts, self.operands
         lanes = plan.settling(rows.n_features)
         settle = settle_kernel(rows.storage, storage_of(self.centers), lanes)
-        n_settling = plan.filling_blocks(self.device, 2 * resident_blocks(rows.storage))
+        n_settling = occupancy.filling_blocks(self.device, 2 * resident_blocks(rows.storage))
         return [
             call(
                 pack_centers_kernel(screen), len(panels.labels) * 32 // THREADS, THREADS,
@@ -128,7 +129,7 @@ class SkippingAssignment(ScreenedAssignment):
 
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        screen: plan.Screen, place_labels: Slot, row_order: Slot,
+        screen: Screen, place_labels: Slot, row_order: Slot,
     ) -> None:  # fmt: skip
         super().__init__(rows, center_starts, metric, centers, labels, screen)
         recipe, empty, n_panels = self.recipe, self.recipe.empty, len(self.panels.owners)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flashkm_numba.gpu import passes, plan, schedule
+from flashkm_numba.gpu import occupancy, passes, plan, schedule
 from flashkm_numba.gpu.kernels import loans
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.farthest import lead_groups, pick_farthest
@@ -36,7 +36,7 @@ def _finding(
         rows.recipe.table,
         len(centers),
     )
-    size = plan.stray_group(rows.count, n_centers)
+    size = occupancy.stray_group(rows.count, n_centers)
     groups, starts = table(schedule.pieces(rows.starts, size)), table(center_starts)
     distances, leaders = empty(rows.count, np.float64), empty(len(groups), np.float64)
     picked, found = empty((2, n_centers), np.int32), empty(len(wanted), np.int32)
@@ -46,7 +46,7 @@ def _finding(
         passes.measuring(rows, starts, metric, centers, labels, wanted, distances, totals),
         _by_warps(rows, lead_groups, len(groups), groups, wanted, rows.weights, distances, leaders),
         call(
-            pick_farthest, len(wanted), plan.update_blocks(len(wanted), recipe.device)[1],
+            pick_farthest, len(wanted), occupancy.update_blocks(len(wanted), recipe.device)[1],
             rows.row_starts, table(schedule.piece_starts(rows.starts, size)), starts,
             size.bit_length() - 1, wanted, distances, leaders, picked, found,
         ),
@@ -73,7 +73,7 @@ def relocation(
     rows, table = Rows(recipe, starts, points, weights, facts), recipe.table(center_starts)
     takers, wanted = recipe.empty(len(centers), np.int32), recipe.empty(len(progress), np.int32)
     listing = call(
-        loans.list_takers, len(wanted), plan.update_blocks(len(wanted), recipe.device)[1],
+        loans.list_takers, len(wanted), occupancy.update_blocks(len(wanted), recipe.device)[1],
         limbs, Batch(table, table, progress), takers, wanted,
     )  # fmt: skip
     finding, loan = _finding(rows, center_starts, metric, centers, labels, wanted, takers)

@@ -17,6 +17,7 @@ from flashkm_numba.gpu.assign import (
 from flashkm_numba.gpu.recipe import Recipe, Slot, Steps
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.screening import ScreenedAssignment, SkippingAssignment
+from flashkm_numba.gpu.tiles import Direct, Few, Mapped
 from flashkm_numba.gpu.update import update_steps
 from flashkm_numba.interface import Indices
 
@@ -45,11 +46,11 @@ def sweeps(
         assignment = OnlyCenter(*common)
     elif choice is None:
         assignment = ScanAssignment(*common)
-    elif isinstance(choice, plan.Few):
+    elif isinstance(choice, Few):
         assignment = FewAssignment(*common, choice)
-    elif isinstance(choice, plan.Mapped):
+    elif isinstance(choice, Mapped):
         assignment = MappedAssignment(*common)
-    elif isinstance(choice, plan.Direct):
+    elif isinstance(choice, Direct):
         assignment = DirectAssignment(*common, choice)
     elif place_labels and row_order:
         assignment = SkippingAssignment(*common, choice, place_labels, row_order)

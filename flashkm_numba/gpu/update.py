@@ -3,7 +3,7 @@
 import numpy as np
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import plan, schedule
+from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.changes import LINES, Changes
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starved, move_centers
@@ -49,7 +49,7 @@ def update_steps(
     recipe.setup.append(
         Fill(changes.previous, _UNLABELED) if fresh else Duplicate(changes.previous, labels)
     )
-    n_blocks, threads = plan.update_blocks(len(center_starts) - 1, recipe.device)
+    n_blocks, threads = occupancy.update_blocks(len(center_starts) - 1, recipe.device)
     pieces = schedule.spans(rows.starts, n_blocks, 32)
     spans, span = recipe.table(pieces), int((pieces[:, 2] - pieces[:, 1]).max())
     most_clusters = schedule.longest(center_starts)
@@ -76,7 +76,7 @@ def update_steps(
     if not sorts:
         return [update]
     fewest_blocks = plan.ceil_div(threads_per_run(rows.n_features), THREADS)
-    resident = plan.filling_blocks(recipe.device, resident_blocks(rows.storage, most_limbs))
+    resident = occupancy.filling_blocks(recipe.device, resident_blocks(rows.storage, most_limbs))
     blocks = max(resident, fewest_blocks)
     return [
         update,
@@ -99,10 +99,10 @@ def moves(
         max_iter=max_iter,
         journal=journal,
     )
-    threads = plan.move_threads(n_centers, centers.shape[1], recipe.device)
+    threads = occupancy.move_threads(n_centers, centers.shape[1], recipe.device)
     table, n_problems = recipe.table(starts), len(starts) - 1
     batch = Batch(table, table, progress)
-    alone = plan.moves_alone(n_centers, schedule.longest(starts), recipe.device)
+    alone = occupancy.moves_alone(n_centers, schedule.longest(starts), recipe.device)
     arguments = limbs, lows, owners, batch, ending, centers, metric
 
     def moving(state: int) -> list[Step]:

@@ -27,8 +27,8 @@ from flashkm_numba.gpu.kernels.top_two import (
     reset_top_two,
     track_top_two,
 )
-from flashkm_numba.gpu.plan import DIRECT_PANEL, Direct
 from flashkm_numba.gpu.ptx import load4, prefetch, rows_of
+from flashkm_numba.gpu.tiles import DIRECT_PANEL, Direct
 from flashkm_numba.interface import Array
 
 

@@ -19,8 +19,8 @@ from flashkm_numba.gpu.kernels.common import (
 )
 from flashkm_numba.gpu.kernels.rivals import is_clear, ranked, tie_breaker
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum
-from flashkm_numba.gpu.plan import Few
 from flashkm_numba.gpu.ptx import load4, prefetch, rows_of
+from flashkm_numba.gpu.tiles import Few
 from flashkm_numba.interface import Array
 
 

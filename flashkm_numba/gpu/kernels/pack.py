@@ -22,8 +22,8 @@ from flashkm_numba.gpu.kernels.common import (
 from flashkm_numba.gpu.kernels.doubts import N_DOUBTS, OFF_UNIT, empty_lists
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum, warp_sum
-from flashkm_numba.gpu.plan import DIRECT_PANEL, Screen
 from flashkm_numba.gpu.ptx import from_half, rows_of, store2, to_half
+from flashkm_numba.gpu.tiles import DIRECT_PANEL, Screen
 from flashkm_numba.interface import Array
 
 _WARPS = THREADS // 32

@@ -24,7 +24,7 @@ from flashkm_numba.gpu.kernels.pack import REACH
 from flashkm_numba.gpu.kernels.screen_gaps import UNSEEN
 from flashkm_numba.gpu.kernels.screen_jobs import Operands
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_max, warp_prefix_sum, warp_sum
-from flashkm_numba.gpu.plan import MOST_SKIPPABLE_PANELS
+from flashkm_numba.gpu.tiles import MOST_SKIPPABLE_PANELS
 from flashkm_numba.interface import Array
 
 

@@ -13,7 +13,7 @@ from flashkm_numba.exact import product
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Storage, device, quad_reader
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_mask, team_sum, warp_argmin
-from flashkm_numba.gpu.plan import Few
+from flashkm_numba.gpu.tiles import Few
 from flashkm_numba.interface import Array
 
 NO_LABEL = 2**31 - 1

@@ -28,8 +28,8 @@ from flashkm_numba.gpu.kernels.screen_jobs import (
     Operands,
     placing,
 )
-from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.gpu.ptx import load2, load4
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 # A thread's notes on each of its rows, in a local array `notes[n_rows, NOTES]` of int32.

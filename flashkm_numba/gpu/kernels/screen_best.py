@@ -12,8 +12,8 @@ from flashkm_numba.gpu.kernels.pack import center_at
 from flashkm_numba.gpu.kernels.screen_jobs import Job, Operands, listed_panel, placing
 from flashkm_numba.gpu.kernels.top_two import SLOTS, read_top_two, reset_top_two, track_top_two
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
-from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.gpu.ptx import store4
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 

@@ -16,7 +16,7 @@ from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.kernels.doubts import Doubts, room_for_candidates
 from flashkm_numba.gpu.kernels.pack import center_at
 from flashkm_numba.gpu.kernels.screen_jobs import Job, Operands, placing
-from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 _BEYOND, _ROOM, _POSITION, _N_BEFORE, _HITS = range(5)  # the columns of the tracker

@@ -18,7 +18,7 @@ from flashkm_numba.gpu.kernels.doubts import Doubts
 from flashkm_numba.gpu.kernels.pack import center_at
 from flashkm_numba.gpu.kernels.screen_jobs import Job, Operands, placing
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_top_two
-from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 UNSEEN = 2**31 - 1  # a gap before any score has lowered it

@@ -21,7 +21,7 @@ from flashkm_numba.gpu.kernels.screen import NOTES, loading, sifting
 from flashkm_numba.gpu.kernels.screen_jobs import BEST, SCHEDULING, Job, Operands
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
 from flashkm_numba.gpu.kernels.warp import ALL_LANES
-from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 _PRODUCER_REGISTERS = 24

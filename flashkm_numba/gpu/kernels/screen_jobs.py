@@ -12,7 +12,7 @@ from numba import int32, uint32
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, device, entry, is_running, stretch
 from flashkm_numba.gpu.kernels.doubts import N_RECHECKS, Doubts, find_recheck
-from flashkm_numba.gpu.plan import Screen
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 BEST, BEST_IN_REACH, CANDIDATES, GAPS = range(4)

@@ -10,7 +10,6 @@ from flashkm_numba.gpu.kernels.doubts import Doubts
 from flashkm_numba.gpu.kernels.screen import NOTES, loading, sifting
 from flashkm_numba.gpu.kernels.screen_jobs import SCHEDULING, Job, Operands
 from flashkm_numba.gpu.kernels.top_two import TRACKER_SIZE
-from flashkm_numba.gpu.plan import Screen
 from flashkm_numba.gpu.ptx import (
     load4,
     load_matrices,
@@ -20,6 +19,7 @@ from flashkm_numba.gpu.ptx import (
     store4,
     wait_for_copies,
 )
+from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Array
 
 

@@ -34,8 +34,8 @@ from flashkm_numba.gpu.kernels.warp import (
     team_top_two,
     warp_argmin,
 )
-from flashkm_numba.gpu.plan import Few
 from flashkm_numba.gpu.ptx import rows_of
+from flashkm_numba.gpu.tiles import Few
 from flashkm_numba.interface import Array
 
 

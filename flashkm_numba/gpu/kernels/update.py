@@ -25,8 +25,8 @@ from flashkm_numba.gpu.kernels.common import (
 from flashkm_numba.gpu.kernels.segments import Sums, set_magics
 from flashkm_numba.gpu.kernels.sort import Sort, rank_moves
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.plan import Update
 from flashkm_numba.gpu.ptx import rows_of
+from flashkm_numba.gpu.tiles import Update
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import N_CHANGED
 
