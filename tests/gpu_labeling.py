@@ -63,7 +63,7 @@ def close_calls(rng, n_points, n_features, n_clusters, offset=0.0, spread=1.0):
     own = rng.integers(n_clusters, size=n_points)
     axis = centers[gaps.argmin(axis=1)[own]] - centers[own].astype(np.float64)
     aside = spread * rng.normal(size=axis.shape)
-    aside -= axis * ((aside * axis).sum(axis=1) / (axis * axis).sum(axis=1))[:, None]
+    aside -= axis * ((aside * axis).sum(axis=1) / (1e-300 + (axis * axis).sum(axis=1)))[:, None]
     lean = rng.choice([-1, 1], n_points) * 10 ** rng.uniform(-8, -2.5, n_points)
     return (centers[own] + axis * (0.5 + lean[:, None]) + aside).astype(np.float32), centers
 
