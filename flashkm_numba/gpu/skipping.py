@@ -19,7 +19,7 @@ LOOKS = (2, 8, 32, 128)  # after these iterations, rows are sorted by cluster if
 
 _SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
 _MOST_IN_REACH = 0.2  # of the centers, for a row that gains
-_PANELS_A_CENTER = 12  # the share of panels that a tile reaches, over its share of the centers
+_PANELS_A_CENTER = 24  # the share of panels that a tile reaches, over its share of the centers
 _FAR = 6  # times the usual squared distance of a row that gains
 
 
@@ -66,15 +66,16 @@ def orders(
 def _prospects(radii: NDArray[np.float64], gaps: NDArray[np.float64]) -> tuple[float, float]:
     """The share of scores that could be skipped, and `Orders.far`.
 
-    A row reaches the centers within twice its distance of its own, and a tile reaches as far as
-    the farthest of its rows.
+    A row reaches the centers within twice its distance of its own, and its tile, which holds
+    other rows of that cluster, somewhat more.
     """
     gains = (gaps <= 4 * radii[:, None]).mean(axis=1) < _MOST_IN_REACH
     if not gains.any():
         return 0.0, np.inf
     far = _FAR * float(np.median(radii[gains]))
     near = gains & (radii <= far)
-    in_reach = (gaps[near] <= 4 * radii[near].max()).mean()
+    of_tiles = np.minimum(2 * radii[near], radii[near].max())
+    in_reach = (gaps[near] <= 4 * of_tiles[:, None]).mean()
     return float(near.mean() * max(0, 1 - _PANELS_A_CENTER * in_reach)), far
 
 

@@ -55,16 +55,19 @@ def by_cells_kernel(
         if cell < 0:
             return top_two
         a, b, c, d = load4(lists, (uint32(cell), 0))
-        i, count = uint32(1), uint32(a & 0xFFFF)
-        while i <= count:
-            if i & 7:  # the entries leave the four words at the low end
+        word, n_left = uint32(0), int32(a & 0xFFFF)
+        while True:
+            for i in range(8):  # the entries leave the four words at the low end
+                if n_left == 0:
+                    return top_two
+                if word or i:
+                    center, n_left = int32(a & 0xFFFF), int32(n_left - 1)
+                    top_two = ranked(top_two, squared_distance(values, spots, center), center)
                 a, b, c, d = _moved_on(a, b), _moved_on(b, c), _moved_on(c, d), _moved_on(d, d)
-            else:
-                a, b, c, d = load4(lists, (uint32(cell), uint32(i >> 1)))
-            center = int32(a & 0xFFFF)
-            top_two = ranked(top_two, squared_distance(values, spots, center), center)
-            i = uint32(i + 1)
-        return top_two
+            if n_left == 0:
+                return top_two
+            word = uint32(word + 4)
+            a, b, c, d = load4(lists, (uint32(cell), word))
 
     @device
     def compare_all(values: Array, lane: int, spots: Array, n_clusters: int) -> Any:
@@ -92,9 +95,10 @@ def by_cells_kernel(
         read_box(cells, problem, corner, density)
         spots = cells.spots[4 * base :]
         if staged:
-            table = cuda.shared.array(0, coordinate)
-            for center in range(cuda.threadIdx.x, n_clusters, cuda.blockDim.x):
+            table, center = cuda.shared.array(0, coordinate), uint32(cuda.threadIdx.x)
+            while center < n_clusters:
                 store4(table, 4 * center, load4(spots, 4 * center))
+                center = uint32(center + cuda.blockDim.x)
             cuda.syncthreads()
             spots = table
         warp_first = int32(first + (cuda.threadIdx.x & -32))

@@ -63,9 +63,8 @@ def count_bricks(side: int, n_features: int, threads: int) -> int:
 def _lower_end(value: float, trimmed: bool) -> float:
     """Of the block's values: the least or, `trimmed`, the largest of the warps' least."""
     each = across_warps(cuda.shared.array(32, float64), -warp_max(-value))
-    if trimmed:
-        return warp_max(each if each < math.inf else -math.inf)
-    return -warp_max(-each)
+    sign = 1.0 if trimmed else -1.0
+    return sign * warp_max(sign * each if each < math.inf else -math.inf)
 
 
 @device
@@ -202,10 +201,11 @@ def _list_rivals(table: Array, n_listed: int, cell: Array, labels: Array) -> Non
 
 @device
 def _pad_centers(centers: Array, first: int, step: int, spots: Array) -> None:
-    last = centers.shape[1] - 1
-    for center in range(first, len(centers), step):
-        x, y, z = centers[center, 0], centers[center, min(1, last)], centers[center, last]
+    center, last = uint32(first), uint32(centers.shape[1] - 1)
+    while center < len(centers):
+        x, y, z = centers[center, 0], centers[center, min(uint32(1), last)], centers[center, last]
         store4(spots, 4 * center, (x, y, z, z))
+        center = uint32(center + step)
 
 
 @cuda.jit
