@@ -15,7 +15,7 @@ from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.runtime import Program, Runtime
 from flashkm_numba.interface import Array, Model
 
-LOOKS = (2, 8, 32, 128)  # after these iterations, rows are sorted by cluster if that will pay
+LOOKS = (2, 8, 32, 128)  # after these iterations, a fit may change its plan; see `GpuBlock.tend`
 
 _SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
 _MOST_IN_REACH = 0.2  # of the centers, for a row that gains

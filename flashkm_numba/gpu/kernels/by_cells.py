@@ -26,6 +26,7 @@ from flashkm_numba.interface import Array
 
 @device
 def _moved_on(pair: int, following: int) -> int:
+    """Drop a word's first uint16, and take in the first of the next word."""
     return uint32(uint32(pair >> 16) | uint32(following << 16))
 
 
@@ -60,7 +61,7 @@ def by_cells_kernel(
             for i in range(8):  # the entries leave the four words at the low end
                 if n_left == 0:
                     return top_two
-                if word or i:
+                if word or i:  # the very first entry is the count
                     center, n_left = int32(a & 0xFFFF), int32(n_left - 1)
                     top_two = ranked(top_two, squared_distance(values, spots, center), center)
                 a, b, c, d = _moved_on(a, b), _moved_on(b, c), _moved_on(c, d), _moved_on(d, d)

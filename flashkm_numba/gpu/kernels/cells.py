@@ -80,7 +80,7 @@ def _find_box(centers: Array, side: int, box: Array) -> float:
     for feature in range(3):
         low[feature], high[feature] = math.inf, -math.inf
     n_warps = cuda.blockDim.x >> 5
-    seat = (cuda.threadIdx.x >> 5) + cuda.laneid  # it shifts, since centers may come as a lattice
+    seat = (cuda.threadIdx.x >> 5) + cuda.laneid  # or a warp could get one column of a lattice
     center = uint32(cuda.laneid * n_warps + (seat & n_warps - 1))
     trimmed, widest = len(centers) >= _FEWEST_TRIMMED, 0.0
     while center < len(centers):
