@@ -6,7 +6,7 @@ from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.centers import adopt_kernel, take_rows
 from flashkm_numba.gpu.kernels.common import THREADS
 from flashkm_numba.gpu.kernels.measure import lengths_kernel, measure_kernel
-from flashkm_numba.gpu.kernels.sort import count_labels
+from flashkm_numba.gpu.kernels.sizes import count_labels
 from flashkm_numba.gpu.kernels.survey import survey_kernel
 from flashkm_numba.gpu.kernels.transform import TILE, transform_kernel
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Recipe, Slot, call

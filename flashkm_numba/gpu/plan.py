@@ -28,6 +28,7 @@ _NARROW_PANEL = 64
 _MOST_SKIPPING_BYTES = 1 << 28
 _STAND_IN_MICROSECONDS = 8  # for its launches
 _LONG_FIT = 40  # iterations
+_WORTH = 16
 _GLOBAL_ATOMIC = 4  # costs as much as this many in shared memory
 _SHORT_ROW_SUMS = 32  # a row that adds to no more is cheaper to add than to sort
 
@@ -223,25 +224,25 @@ def skipping_bytes(n_rows: int, n_clusters: int) -> int:
 
 
 def choose_update(
-    n_rows: int, n_features: int, most_clusters: int, n_limbs: int, span: int, device: Device
-) -> Update:
+    n_rows: int, n_features: int, most_clusters: int, n_limbs: int, span: int, strip: int,
+    device: Device,
+) -> Update:  # fmt: skip
     """A table that fits in shared memory means few sums, and so heavy contention for them.
 
     It costs atomics for each value, though, so long rows in bulk are still cheaper to sort. Sorting
-    has its launches to repay, which takes some millions of atomics. A block has up to `span` rows.
+    has its launch to repay, which takes some millions of atomics. A block has up to `span` rows,
+    and takes `strip` at a time.
     """
     row_sums = n_limbs * (n_features + 1)
-    worth_a_sort = 64 if device.small else device.n_multiprocessors << 16  # atomics
-    in_bulk = n_rows * row_sums > 2 * worth_a_sort
-    repay_a_sort = worth_a_sort * span // (n_rows * row_sums)  # of a block's rows
+    worth_a_sort = 64 if device.small else device.n_multiprocessors << _WORTH  # atomics
+    sorts = n_rows * row_sums > 2 * worth_a_sort
+    share = worth_a_sort / (n_rows * row_sums)  # of the rows, that must change to repay a sort
     if 2 * most_clusters * row_sums > shared_words(device):
-        most_scattered = repay_a_sort // _GLOBAL_ATOMIC if in_bulk else span
-        return Update(most_scattered, most_unsorted=most_scattered)
-    most_unsorted = span
-    if in_bulk and row_sums > _SHORT_ROW_SUMS:  # long rows and few clusters crowd a table
-        share = (_SHORT_ROW_SUMS / row_sums) ** 2 * min(most_clusters, 8) / 16
-        most_unsorted = max(repay_a_sort, int(share * span))
-    return Update(min(most_clusters // 4, most_unsorted), most_unsorted)
+        most_scattered, share = span, share / _GLOBAL_ATOMIC
+    else:  # long rows and few clusters crowd a table
+        most_scattered, sorts = most_clusters // 4, sorts and row_sums > _SHORT_ROW_SUMS
+        share = max(share, (_SHORT_ROW_SUMS / row_sums) ** 2 * min(most_clusters, 8) / 16)
+    return Update(most_scattered, int(share * min(span, strip)) if sorts else strip)
 
 
 def shared_words(device: Device) -> int:

@@ -52,7 +52,7 @@ class Rows:
         self.points, self.storage = as_stored(points), storage_of(points)
         self.itemsize = points.dtype.itemsize
         one = recipe.table([1], np.float64)
-        self.weights = weights or one
+        self.weights, self.scaled = weights or one, bool(weights or facts)
         # The last two are the parts of `rules.pull`.
         self.squared_lengths, self.inverse_lengths, self.factors, self.masses = (
             facts.lines() if facts else (one, one, self.weights, self.weights)

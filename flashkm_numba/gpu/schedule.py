@@ -51,6 +51,27 @@ def spans(row_starts: NDArray[np.int64], n_blocks: int, granule: int) -> NDArray
     return pieces(row_starts, granule * -(-counts // (n_pieces * granule)))
 
 
+def shares(
+    problems: NDArray[np.int32],
+    center_starts: NDArray[np.int64],
+    strip_starts: NDArray[np.int64],
+    most_strips: int,
+) -> NDArray[np.int32]:
+    """A line for each span, whose block takes a share of a *stack*: a run of one problem's spans.
+
+    It has the problem, its first center, the stack's first strip and its number of strips, the
+    span's rank in the stack, and the stack's number of spans.
+    """
+    span_starts = np.searchsorted(problems, np.arange(len(center_starts)))
+    counts = np.maximum(np.diff(span_starts), 1)
+    n_stacks = -(-counts // (most_strips // longest(strip_starts)))
+    stacks = pieces(span_starts, -(-counts // n_stacks))
+    _, first, last = np.repeat(stacks, stacks[:, 2] - stacks[:, 1], axis=0).T
+    strips = strip_starts[first], strip_starts[last] - strip_starts[first]
+    ranks = np.arange(len(problems)) - first
+    return np.column_stack([problems, center_starts[problems], *strips, ranks, last - first])
+
+
 def place_labels(center_starts: NDArray[np.int64], width: int) -> NDArray[np.int32]:
     """The label at each place, when each problem's centers fill whole panels; -1 for padding."""
     place_starts = width * piece_starts(center_starts, width)

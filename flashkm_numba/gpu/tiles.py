@@ -98,5 +98,5 @@ Kernel = Few | Mapped | Direct | Screen
 class Update(NamedTuple):
     """What a block does with its changed rows; see `kernels.update`."""
 
-    most_scattered: int  # up to this many go straight to the sums
-    most_unsorted: int  # up to this many go to a private table, and more are sorted
+    most_scattered: int  # of those it lists, go straight to the sums; more go to a private table
+    most_unsorted: int  # of a strip, are listed; more are sorted

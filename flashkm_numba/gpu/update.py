@@ -5,15 +5,18 @@ import numpy as np
 from flashkm_numba import rules
 from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.changes import LINES, Changes
-from flashkm_numba.gpu.kernels.common import THREADS, Batch
+from flashkm_numba.gpu.kernels.common import Batch
 from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starved, move_centers
-from flashkm_numba.gpu.kernels.segments import (
-    Sums,
-    resident_blocks,
-    segments_kernel,
-    threads_per_run,
+from flashkm_numba.gpu.kernels.regroup import MOST_STRIPS
+from flashkm_numba.gpu.kernels.segments import Summing, Sums, segments_kernel
+from flashkm_numba.gpu.kernels.sort import (
+    COUNTERS,
+    LOOKS,
+    MOST_SORTED_CLUSTERS,
+    SORTING_WORDS,
+    THREADS_A_BIN,
+    Sort,
 )
-from flashkm_numba.gpu.kernels.sort import BUNDLE, Sort, place_buckets, place_moves
 from flashkm_numba.gpu.kernels.update import update_kernel
 from flashkm_numba.gpu.recipe import Duplicate, Fill, Recipe, Slot, Step, Steps, call
 from flashkm_numba.gpu.rows import Rows
@@ -49,41 +52,50 @@ def update_steps(
     recipe.setup.append(
         Fill(changes.previous, _UNLABELED) if fresh else Duplicate(changes.previous, labels)
     )
-    n_blocks, threads = occupancy.update_blocks(len(center_starts) - 1, recipe.device)
-    pieces = schedule.spans(rows.starts, n_blocks, 32)
-    spans, span = recipe.table(pieces), int((pieces[:, 2] - pieces[:, 1]).max())
-    most_clusters = schedule.longest(center_starts)
+    device, n_problems = recipe.device, len(center_starts) - 1
+    n_blocks, threads = occupancy.update_blocks(n_problems, device)
+    summing = Summing(
+        rows.storage, n_limbs if n_limbs <= 4 else plan.power_of_two(n_limbs), rows.scaled
+    )
+    strip_rows = LOOKS * threads
+    most_strips = 8 if device.small else min(MOST_STRIPS, threads // summing.heft)
+    n_blocks *= plan.ceil_div(
+        4 * rows.count, n_blocks * strip_rows * most_strips
+    )
+    spans = schedule.spans(rows.starts, n_blocks, 32)
+    span_starts = np.append(spans[:, 1], rows.count)
+    most_clusters, span = schedule.longest(center_starts), schedule.longest(span_starts)
     choice = plan.choose_update(
-        rows.count, rows.n_features, most_clusters, n_limbs, span, recipe.device
+        rows.count, rows.n_features, most_clusters, n_limbs, span, strip_rows, device
     )
-    sorts, private = choice.most_unsorted < span, choice.most_scattered < choice.most_unsorted
-    n_buckets = n_centers * sorts
-    n_bundles = 2 * rows.count // BUNDLE * sorts + n_buckets
+    n_bins = threads // THREADS_A_BIN
+    if most_clusters > min(MOST_SORTED_CLUSTERS, n_bins * COUNTERS * threads // summing.heft):
+        choice = choice._replace(most_unsorted=strip_rows)
+    sorts = choice.most_unsorted < strip_rows
+    strips = schedule.pieces(span_starts, strip_rows)[:, 1]
+    strip_starts = schedule.piece_starts(span_starts, strip_rows)
     sort = Sort(
-        ends=empty(len(spans), np.int32),
-        counts=(recipe.zeros if sorts else empty)(n_buckets + 1, np.int32),
-        offsets=empty(n_buckets, np.int32),
-        moves=empty(BUNDLE * n_bundles, np.int32),
-        clusters=empty(n_bundles, np.int32),
+        strips=recipe.table(strips),
+        strip_starts=recipe.table(strip_starts),
+        ends=empty((len(strips), n_bins * sorts), np.int32),
+        moves=empty(2 * rows.count * sorts, np.int32),
+        bin_bits=((most_clusters - 1) // n_bins).bit_length(),
     )
-    most_limbs = n_limbs if n_limbs <= 4 else plan.power_of_two(n_limbs)
-    n_words = most_clusters * (2 * limbs.size // n_centers if private else sorts)
+    table_words = 2 * most_clusters * limbs.size // n_centers * (choice.most_scattered < span)
     update = call(
-        update_kernel(rows.storage.dtype, most_limbs), len(spans), threads,
-        rows.points, spans, batch, changes, sort, sums, choice,
-        shared=4 * min(n_words, plan.shared_words(recipe.device)),
+        update_kernel(rows.storage.dtype, summing.most_limbs), len(spans), threads,
+        rows.points, recipe.table(spans), batch, changes, sort, sums, choice,
+        shared=4 * max(table_words, SORTING_WORDS * threads * sorts),
     )  # fmt: skip
     if not sorts:
         return [update]
-    fewest_blocks = plan.ceil_div(threads_per_run(rows.n_features), THREADS)
-    resident = occupancy.filling_blocks(recipe.device, resident_blocks(rows.storage, most_limbs))
-    blocks = max(resident, fewest_blocks)
-    return [
-        update,
-        call(place_buckets, plan.ceil_div(n_buckets, THREADS), THREADS, sort),
-        call(place_moves, len(spans), threads, spans, batch, changes, sort),
-        call(segments_kernel(rows.storage, most_limbs), blocks, THREADS, rows.points, sort, sums),
-    ]
+    shares = schedule.shares(spans[:, 0], center_starts, strip_starts, most_strips)
+    threads //= summing.heft
+    add_up = call(
+        segments_kernel(summing), len(spans), threads,
+        rows.points, recipe.table(shares), sort, sums, shared=4 * summing.shared_words * threads,
+    )  # fmt: skip
+    return [update, add_up]
 
 
 def moves(

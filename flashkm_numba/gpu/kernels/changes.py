@@ -1,4 +1,4 @@
-"""Sums are exact, so an update needs only the rows whose label changed. This lists them."""
+"""Sums are exact, so an update needs only the rows whose label changed. This finds them."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,13 @@ from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
-from flashkm_numba.gpu.kernels.warp import ALL_LANES
+from flashkm_numba.gpu.kernels.sort import LOOKS, Sort, forget_strips, sort_strip
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, among_warps
+from flashkm_numba.gpu.ptx import prefetch
 from flashkm_numba.interface import Array
 
-_LOOKS = 8  # rows that a thread has in flight
-ROW, OLD, NEW, DEPARTURE, ARRIVAL = range(5)  # the last two are ranks, in the order of the labels
-LINES = 5
+OLD, NEW, ROW = range(3)
+LINES = 3
 
 
 class Changes(NamedTuple):
@@ -21,37 +22,62 @@ class Changes(NamedTuple):
 
 
 @device
-def list_changes(changes: Changes, first: int, last: int) -> int:
-    """A block lists its span's changed rows, and brings `previous` up to date: the list's end."""
-    end = cuda.shared.array(1, int32)
-    new, old = cuda.local.array(_LOOKS, int32), cuda.local.array(_LOOKS, int32)
-    if cuda.threadIdx.x == 0:
-        end[0] = first
+def _look(changes: Changes, own: int, last: int, labels: Array, movers: Array) -> int:
+    """A warp notes its rows' changes, with -1 twice for none, and counts them."""
+    for i in range(LOOKS):
+        row = uint32(own + 32 * i)
+        labels[i, OLD], labels[i, NEW] = -1, -1
+        if row < uint32(last):
+            labels[i, OLD], labels[i, NEW] = changes.previous[row], changes.labels[row]
+    ahead = uint32(own + LOOKS * cuda.blockDim.x + (LOOKS - 1) * cuda.laneid)
+    if ahead < uint32(last):
+        prefetch(changes.previous, ahead)
+        prefetch(changes.labels, ahead)
+    count = int32(0)
+    for i in range(LOOKS):
+        moved = labels[i, OLD] != labels[i, NEW]
+        if moved:
+            changes.previous[uint32(own + 32 * i)] = labels[i, NEW]
+        else:
+            labels[i, OLD], labels[i, NEW] = -1, -1
+        movers[i] = cuda.ballot_sync(ALL_LANES, moved)
+        count = int32(count + cuda.popc(movers[i]))
+    return count
+
+
+@device
+def _list(lines: Array, place: int, own: int, labels: Array, movers: Array) -> None:
+    """A warp's changes go from `place` on. Neighbors write to neighboring places."""
+    lower_lanes = uint32((1 << cuda.laneid) - 1)
+    rows, olds, news = lines[ROW], lines[OLD], lines[NEW]
+    for i in range(LOOKS):
+        if labels[i, NEW] >= 0:
+            at = uint32(place + cuda.popc(uint32(movers[i] & lower_lanes)))
+            rows[at], olds[at], news[at] = own + 32 * i, labels[i, OLD], labels[i, NEW]
+        place = int32(place + cuda.popc(movers[i]))
+
+
+@device
+def find_changes(
+    changes: Changes, sort: Sort, first: int, last: int, most_unsorted: int, shared: Array
+) -> tuple[int, int]:
+    """A block brings its span's `previous` up to date: how many rows changed, and its list's end.
+
+    A strip with many changes is sorted, and the others are listed.
+    """
+    labels, movers = cuda.local.array((LOOKS, 2), int32), cuda.local.array(LOOKS, uint32)
+    strip, n_changed, end = sort.strip_starts[cuda.blockIdx.x], int32(0), int32(first)
+    board = cuda.shared.array(32, int32)
+    forget_strips(sort, cuda.blockIdx.x)
+    while first < last:
+        own = int32(first + LOOKS * (cuda.threadIdx.x & -32) + cuda.laneid)
+        before, count = among_warps(board, _look(changes, own, last, labels, movers))
+        if count > most_unsorted:
+            sort_strip(sort, strip, first, own, labels, shared, board)
+        elif count:
+            _list(changes.lines, end + before, own, labels, movers)
+            end = int32(end + count)
+        first, strip = int32(first + LOOKS * cuda.blockDim.x), int32(strip + 1)
+        n_changed = int32(n_changed + count)
     cuda.syncthreads()
-    movers, lower_lanes = cuda.local.array(_LOOKS, uint32), uint32((1 << cuda.laneid) - 1)
-    rows, olds, news = changes.lines[ROW], changes.lines[OLD], changes.lines[NEW]
-    own = int32(first + _LOOKS * (cuda.threadIdx.x & -32) + cuda.laneid)
-    while int32(own - cuda.laneid) < last:
-        for i in range(_LOOKS):
-            row = uint32(own + 32 * i)
-            new[i], old[i] = 0, 0
-            if row < uint32(last):
-                new[i], old[i] = changes.labels[row], changes.previous[row]
-        count, place = int32(0), int32(0)
-        for i in range(_LOOKS):
-            movers[i] = cuda.ballot_sync(ALL_LANES, new[i] != old[i])
-            count = int32(count + cuda.popc(movers[i]))
-        if count:
-            if cuda.laneid == 0:
-                place = cuda.atomic.add(end, 0, count)
-            place = cuda.shfl_sync(ALL_LANES, place, 0)
-            for i in range(_LOOKS):  # neighbors write to neighboring places
-                if new[i] != old[i]:
-                    row = uint32(own + 32 * i)
-                    at = uint32(place + cuda.popc(uint32(movers[i] & lower_lanes)))
-                    rows[at], olds[at], news[at] = row, old[i], new[i]
-                    changes.previous[row] = new[i]
-                place = int32(place + cuda.popc(movers[i]))
-        own = int32(own + _LOOKS * cuda.blockDim.x)
-    cuda.syncthreads()
-    return end[0]
+    return n_changed, end

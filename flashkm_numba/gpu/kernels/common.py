@@ -84,7 +84,8 @@ class Storage(NamedTuple):
 
 
 @cache
-def _widener(dtype: str) -> Any:
+def widener(dtype: str) -> Any:
+    """`widen(stored)`: an element as float32 if that holds it, else as float64."""
     is_half, is_bfloat, is_single = dtype == "float16", dtype == "bfloat16", dtype == "float32"
 
     @device
@@ -102,8 +103,8 @@ def _widener(dtype: str) -> Any:
 
 @cache
 def reader(dtype: str) -> Any:
-    """`read(points, row, feature)`: an element as float32 if that holds it, else as float64."""
-    widen = _widener(dtype)
+    """`read(points, row, feature)`: a widened element."""
+    widen = widener(dtype)
 
     @device
     def read(points: Array, row: int, feature: int) -> float:
@@ -112,13 +113,18 @@ def reader(dtype: str) -> Any:
     return read
 
 
+@device
+def _as_it_is(stored: Any) -> Any:
+    return stored
+
+
 @cache
-def quad_reader(storage: Storage) -> Any:
+def quad_reader(storage: Storage, widened: bool = True) -> Any:
     """`read4(points, row, feature)`: four elements, from a multiple of four on.
 
     Past the row's end it gives some of the row's elements again.
     """
-    widen, aligned = _widener(storage.dtype), storage.aligned
+    widen, aligned = widener(storage.dtype) if widened else _as_it_is, storage.aligned
 
     @device
     def read4(points: Array, row: int, feature: int) -> tuple[Any, Any, Any, Any]:

@@ -1,7 +1,7 @@
-"""The update. Each block lists its span's changed rows, and picks a way to move them by how many.
+"""The update. Each block finds its span's changed rows, and picks a way to move them by how many.
 
 A few go straight to the sums with global atomics. More would contend there, so they are gathered in
-a private table in shared memory, or ranked for the sort-inverse; see `plan.choose_update`.
+a private table in shared memory, or sorted for the sort-inverse; see `plan.choose_update`.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from numba import float32, float64, int32, int64, uint32, uint64
 
 from flashkm_numba.exact import LIMB_BITS, product, split
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.changes import NEW, OLD, ROW, Changes, list_changes
+from flashkm_numba.gpu.kernels.changes import NEW, OLD, ROW, Changes, find_changes
 from flashkm_numba.gpu.kernels.common import (
     Batch,
     Storage,
@@ -23,7 +23,7 @@ from flashkm_numba.gpu.kernels.common import (
     stretch,
 )
 from flashkm_numba.gpu.kernels.segments import Sums, set_magics
-from flashkm_numba.gpu.kernels.sort import Sort, rank_moves
+from flashkm_numba.gpu.kernels.sort import Sort
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.gpu.tiles import Update
@@ -56,7 +56,7 @@ def _flush(table: Array, count: int, limbs: Array, origin: int) -> None:
 
 @specialized
 def update_kernel(dtype: str, most_limbs: int) -> Any:
-    """A block a span. Its shared memory is the private table, or else the sort's histogram."""
+    """A block a span. Its shared memory serves the sort first, and then as the private table."""
     read, element = reader(dtype), float32 if Storage(dtype, False).narrow else float64
 
     @device
@@ -130,21 +130,14 @@ def update_kernel(dtype: str, most_limbs: int) -> Any:
         plan: Update,
     ) -> None:  # fmt: skip
         problem, first, last = entry(spans, cuda.blockIdx.x)
-        end = list_changes(changes, first, last if is_running(batch, problem) else first)
-        base, n_clusters = stretch(batch.center_starts, problem)
-        thread, sorts = cuda.threadIdx.x, end - first > plan.most_unsorted
-        if thread == 0:
-            sort.ends[cuda.blockIdx.x] = end if sorts else first
-            if cuda.blockIdx.x == 0:
-                sort.counts[len(sort.offsets)] = 0
-            if end > first:
-                cuda.atomic.add(batch.progress, (problem, N_CHANGED), end - first)
+        last = last if is_running(batch, problem) else first
+        table, words = cuda.shared.array(0, uint32), cuda.shared.array(0, int32)
+        n_changed, end = find_changes(changes, sort, first, last, plan.most_unsorted, words)
+        if cuda.threadIdx.x == 0 and n_changed:
+            cuda.atomic.add(batch.progress, (problem, N_CHANGED), n_changed)
         if end == first:
             return
-        table = cuda.shared.array(0, uint32)
-        if sorts:
-            rank_moves(changes.lines, first, end, sort.counts[base:], n_clusters, table)
-            return
+        base, n_clusters = stretch(batch.center_starts, problem)
         points = rows_of(points, problem)
         pitch = sums.n_limbs * (points.shape[1] + 1)
         private = end - first > plan.most_scattered

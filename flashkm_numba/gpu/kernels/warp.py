@@ -104,6 +104,30 @@ def warp_prefix_sum(count: int) -> int:
 
 
 @device
+def among_warps(board: Array, count: int) -> tuple[int, int]:
+    """Given a count in each warp's last lane: the sum over the lower warps, and that over all.
+
+    `board` is 32 shared int32.
+    """
+    warp = cuda.threadIdx.x >> 5
+    cuda.syncthreads()
+    if cuda.laneid == 31:
+        board[warp] = count
+    cuda.syncthreads()
+    own = board[cuda.laneid] if cuda.laneid < cuda.blockDim.x >> 5 else int32(0)
+    end = warp_prefix_sum(own)
+    return cuda.shfl_sync(ALL_LANES, int32(end - own), warp), cuda.shfl_sync(ALL_LANES, end, 31)
+
+
+@device
+def block_prefix_sum(board: Array, count: int) -> tuple[int, int]:
+    """The sum of an int32 over the block's lower threads, and that over all of them."""
+    end = warp_prefix_sum(int32(count))
+    before, total = among_warps(board, end)
+    return int32(before + end - count), total
+
+
+@device
 def reserve(counters: Array, index: Any, count: int) -> int:
     """Claim `count` places in a list for each lane, with one atomic a warp; the lane's first."""
     end = warp_prefix_sum(int32(count))
