@@ -96,7 +96,7 @@ def compile_seconds(shape: Shape, dtype: str, candidate: Candidate, device: plan
         return 0, (shape.n_problems * n_rows, *columns), array.strides, array.dtype
 
     steps = np.arange(shape.n_problems + 1)
-    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True, False
+    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True, False, 1
     points = form(shape.n_points, shape.n_features, dtype=dtype)
     centers = form(shape.n_clusters, shape.n_features, dtype="float32")
     forms = points, None, None, centers, form(shape.n_points, dtype="int32")

@@ -16,6 +16,7 @@ from flashkm_numba.gpu.compat import HAS_COMPILER, compile_ptx
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import Call
 from flashkm_numba.gpu.skipping import Orders
+from flashkm_numba.gpu.tending import Tactics
 from flashkm_numba.interface import Grid, Scattered
 
 pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="needs numba-cuda's compiler")
@@ -58,7 +59,9 @@ def launches(cc, n_features, dtype, scattered=False):
         block.sweep(model)
         backend.move(model)
         if n_clusters > 2:
-            block.replan(model, Orders(np.zeros(768, np.int32), block.labels))
+            block.replan(model, Tactics(orders=Orders(np.zeros(768, np.int32), block.labels)))
+            block.sweep(model)
+            block.replan(model, Tactics(n_frames=4))
             block.sweep(model)
     block.relocate(model)
     backend.transform(block.take(np.arange(3)), centers, rules.COSINE)

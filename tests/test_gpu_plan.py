@@ -102,7 +102,10 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
         *(form("i8", n_centers, 2, n_features + 1), form("i8", n_problems, 2)),
         *(form("i4", -(-n_clusters // 256) * 256), form("i4", n_all)) * skips,
     )
-    facts = steps * n_rows, steps * n_clusters, rules.COSINE, True, False
+    n_frames = (
+        1 if skips else plan.count_frames(Work(n_all, n_features, n_clusters, n_problems), card)
+    )
+    facts = steps * n_rows, steps * n_clusters, rules.COSINE, True, False, n_frames
     recipe = Recipe(card, sweeps, facts, forms)
     return recipe.scratch_bytes + len(recipe.take_tables())
 
@@ -117,6 +120,7 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
         ((2000, 70, 300, 65), False),
         ((5000, 16, 16, 4), False),
         ((5000, 16, 2, 4), False),
+        ((1, 140_000, 257, 3000), False),
         ((1, 530_000, 8, 65_536), True),
         ((1, 100_000, 1000, 12_000), True),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from flashkm_numba import lloyd, rules
-from flashkm_numba.gpu import plan, screening, skipping
+from flashkm_numba.gpu import plan, screening, tending
 from flashkm_numba.gpu.assign import DirectAssignment
 from flashkm_numba.gpu.kernels import certify, direct, doubts, screen_mma
 from flashkm_numba.gpu.rows import Rows
@@ -88,8 +88,9 @@ def test_a_fit_drops_a_screen_that_cannot_tell_the_centers_apart(name, monkeypat
     points = 1e-4 * datasets.gaussian(n_points, 5) + np.arange(n_points, dtype="f4")[:, None] % 2
     fits = []
     for looks in (True, False):
-        monkeypatch.setattr(plan, "may_be_blinded", lambda *_, answer=looks: answer)
-        monkeypatch.setattr(skipping, "LOOKS", (1,))
+        monkeypatch.setattr(plan, "worth_a_look", lambda *_, answer=looks: answer)
+        monkeypatch.setattr(tending, "LOOKS", (1,))
+        monkeypatch.setattr(plan, "count_frames", lambda *_: 1)
         with opened(name) as backend:
             block, model = prepare(backend, points, points[:n_clusters], max_iter=2)
             fit = lloyd.run(block, model)

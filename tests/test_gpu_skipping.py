@@ -8,6 +8,7 @@ from flashkm_numba import lloyd, rules
 from flashkm_numba.gpu import plan, screening
 from flashkm_numba.gpu.kernels import reach
 from flashkm_numba.gpu.skipping import Orders
+from flashkm_numba.gpu.tending import Tactics
 from reference import datasets, oracle
 from tests.gpu_labeling import EMULATED, REAL, mutated, opened, prepare
 
@@ -49,7 +50,7 @@ def test_skipping_on_the_emulator():
     ("name", "metric"), [("own", "euclidean"), ("own", "cosine"), ("mma_k16", "euclidean")]
 )
 def test_skipping(name, metric, monkeypatch):
-    monkeypatch.setattr(plan, "skipping_pays", lambda *_: True)
+    monkeypatch.setattr(plan, "skipping_saves", lambda *_: np.inf)
     points = datasets.blobs(20_000, 100, 100).astype(np.float32)
     centers = points[:1000]
     if metric != "euclidean":
@@ -65,7 +66,7 @@ def skipping_in_order(backend, points, centers, place_labels):
     padded = np.full(len(block.program(model).parts.assignment.panels.labels), -1, np.int32)
     padded[: len(centers)] = place_labels
     rows = np.arange(len(points), dtype=np.int32)
-    block.replan(model, Orders(backend.upload(padded), backend.upload(rows)))
+    block.replan(model, Tactics(orders=Orders(backend.upload(padded), backend.upload(rows))))
     block.label(model)
     return block, model
 
@@ -111,7 +112,7 @@ def test_rows_whose_center_leaves_the_screen_visit_every_panel(name):
 
 @pytest.mark.gpu
 def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch):
-    monkeypatch.setattr(plan, "skipping_pays", lambda *_: True)
+    monkeypatch.setattr(plan, "skipping_saves", lambda *_: np.inf)
     rng = np.random.default_rng(0)
     middles = rng.uniform(-10, 10, (1500, 32)).astype(np.float32)
     points = middles[rng.integers(1500, size=15_000)] + datasets.gaussian(15_000, 32) / 2
@@ -123,7 +124,7 @@ def test_rows_that_have_no_center_nearby_spoil_no_tile_of_the_others(monkeypatch
 def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
     points, fits = datasets.photo_patches(100_000), []
     for may_skip in (True, False):
-        monkeypatch.setattr(plan, "skipping_pays", lambda *_, answer=may_skip: answer)
+        monkeypatch.setattr(plan, "skipping_saves", lambda *_, answer=may_skip * 1e9: answer)
         with opened("own") as backend:
             block, model = prepare(backend, points, points[::50], max_iter=12)
             fit = lloyd.run(block, model)

@@ -44,7 +44,7 @@ def in_order(rng, counts):
 
 
 def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=False):
-    """Every row moves, then most do, then the first few strips alone, then a few rows, then none."""
+    """Every row moves, then most do, then the first third, then a few, then none."""
     rng, starts = np.random.default_rng(0), np.cumsum([0, *sizes])
     center_starts, problems = np.cumsum([0, *n_clusters]), schedule.owners(starts)
     points = rng.normal(size=(starts[-1], n_features)).astype(dtype)

@@ -56,7 +56,9 @@ class GpuBackend:
         # Lists of doubts and moves take 90 bytes a row; lengths and relocation can take 90 more.
         for_rows = n_points * (rounded + 180) + 4 * plan.candidate_capacity(n_points + padding)
         for_centers = n_centers * (6 * rounded + 64) + padding * (rounded + rounded // 8 + 32)
-        return for_rows + for_centers + plan.skipping_bytes(n_points, n_centers) + 2**18
+        framing = plan.most_frames(n_points, n_features, n_centers)[1]
+        tables = max(plan.skipping_bytes(n_points, n_centers), framing)
+        return for_rows + for_centers + tables + 2**18
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.runtime.xp.zeros(shape, dtype)

@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import exact, rules
-from flashkm_numba.gpu import passes, plan, schedule, seed, skipping, strays
-from flashkm_numba.gpu.kernels.doubts import N_HANDED_OVER, N_HARD
+from flashkm_numba.gpu import passes, plan, schedule, seed, strays, tending
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Launch, Program, Runtime
 from flashkm_numba.gpu.sweep import sweeps
@@ -61,8 +60,7 @@ class GpuBlock:
     def labels(self, labels: Array | None) -> None:
         self._labels = labels
         self._sweeps: tuple[Model, Program] | None = None
-        self._orders: skipping.Orders | None = None
-        self._blinding = False  # see `costs.Work`
+        self._tactics = tending.Tactics()
         self._relocation: Program | None = None
         self._n_relocating = 0  # of the coming steps
 
@@ -84,18 +82,20 @@ class GpuBlock:
     def program(self, model: Model) -> Program:
         """The program that labels by this model, which is kept for the next call."""
         if self._sweeps is None or self._sweeps[0] is not model:
-            self._sweeps = self._orders = self._relocation = None  # frees the buffers first
+            self._sweeps = self._relocation = None  # frees the buffers first
+            self._tactics = tending.Tactics(blinding=self._tactics.blinding)
             self._sweeps = model, self._new_program(model)
         return self._sweeps[1]
 
     def _new_program(self, model: Model) -> Program:
         if fresh := self._labels is None:
             self._labels = self.runtime.xp.empty(self.n_rows, np.int32)
+        blinding, n_frames, orders = self._tactics
         inputs = [*self._rows(model.metric), model.centers, self._labels]
         if model.grid.n_limbs:
             inputs += model.progress, model.sums, lows_of(self.runtime, model)
-            inputs += (self._orders.place_labels, self._orders.rows) if self._orders else ()
-        facts = self.starts, model.starts, model.metric, fresh, self._blinding
+            inputs += (orders.place_labels, orders.rows) if orders else ()
+        facts = self.starts, model.starts, model.metric, fresh, blinding, n_frames
         return Program(self.runtime, sweeps, facts, *inputs)
 
     def sweep(self, model: Model) -> None:
@@ -175,12 +175,14 @@ class GpuBlock:
         return _FIRST_BURST, plan.burst(*shape, self.runtime.device)
 
     def replayable(self, step: Launch) -> Launch:
-        replay, n_steps = self.runtime.replayable(step), 0
+        replay, n_steps, looks = self.runtime.replayable(step), 0, {*tending.LOOKS}
 
         def tended() -> None:
             nonlocal replay, n_steps
-            if n_steps in skipping.LOOKS and self.tend(n_steps):
+            if n_steps in looks and self.tend(n_steps):
                 replay = self.runtime.replayable(step)
+                if self._tactics.n_frames > 1:  # they may leave the screen blinded
+                    looks.add(n_steps + 1)
             replay()
             n_steps += 1
             if self._n_relocating and self._sweeps:
@@ -190,38 +192,21 @@ class GpuBlock:
         return tended
 
     def tend(self, n_done: int) -> bool:
-        """After a sweep, drop a blinded screen or sort rows for skipping. Is the program new?"""
+        """After a sweep, suit the plan to what it showed. Is the program new?"""
         assert self._sweeps
-        model, program = self._sweeps
-        if self._is_blinded(program):
-            del program
-            self._blinding = True
-            self.replan(model, None)
-            return True
-        n_left = max(1, min(model.max_iter - n_done, 5 * n_done))  # a guess
-        orders = self._orders or skipping.orders(program, model, self.points, self.labels, n_left)
-        if not orders:
-            return False
-        distances = self.runtime.xp.empty(self.n_rows, np.float64)
-        self.measure(model, distances)
-        orders.sort_rows(self.runtime, len(model.centers), self.labels, distances)
-        if is_new := orders is not self._orders:
-            del program, distances
-            self.replan(model, orders)
-        return is_new
+        model, earlier = self._sweeps[0], self._tactics
+        rows = self._rows(model.metric)
+        tactics = tending.revised(earlier, self._sweeps[1], model, rows, self.labels, n_done)
+        if tactics.orders:
+            distances = self.runtime.xp.empty(self.n_rows, np.float64)
+            self.measure(model, distances)
+            tactics.orders.sort_rows(self.runtime, len(model.centers), self.labels, distances)
+            del distances
+        if tactics is not earlier:
+            self.replan(model, tactics)
+        return tactics is not earlier
 
-    def _is_blinded(self, program: Program) -> bool:
-        """Whether the screen left so many rows to the scan that the direct kernel is quicker.
-
-        A starved fit shows none, which is as well: its centers are about to spread out.
-        """
-        if not program.parts.may_be_blinded:
-            return False
-        assignment = program.parts.assignment
-        counts = program.fetch(assignment.hard.counts)
-        return bool(counts[N_HARD] + counts[N_HANDED_OVER] > plan.most_hard(assignment.work))
-
-    def replan(self, model: Model, orders: skipping.Orders | None) -> None:
-        """Go on with a new program. Given orders, it visits only the panels in reach."""
-        self._sweeps, self._orders = None, orders  # frees the buffers first
+    def replan(self, model: Model, tactics: tending.Tactics) -> None:
+        """Go on with a new program."""
+        self._sweeps, self._tactics = None, tactics  # frees the buffers first
         self._sweeps = model, self._new_program(model)

@@ -89,3 +89,14 @@ class Costs:
         """
         find_orders = 2500 + 0.2 * self.work.n_clusters
         return screen * (1 - 0.9 * skipped) + 0.015 * self.rows + find_orders / n_passes
+
+    def doubts(self, screen: float, share: float) -> float:
+        """The second pass over this share of the rows, and settling them."""
+        return share * (1.6 * screen + self.rows * (0.02 + 3e-4 * self.work.n_features))
+
+    def framing(self, n_frames: int, n_passes: int) -> float:
+        """What local frames add to a pass, with its share of finding them and rounding the rows."""
+        n_features, n_places = self.work.n_features, n_frames * self.work.n_clusters
+        round_rows = self.rows * n_features * (self.work.itemsize + 2) * 1.3 * _BYTE
+        round_centers = 1.1e-3 * self.problems * n_places * max(n_features, 64) / 2
+        return round_centers + 2e-3 * self.rows + (300 + round_rows) / n_passes

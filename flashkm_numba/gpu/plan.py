@@ -25,7 +25,8 @@ _MOST_SCREENED_FEATURES = 1 << 16  # the error bounds assume at most this many t
 _MOST_SCANNED_ROWS = 16
 _MOST_MAPPED_CLUSTERS = 1 << 16  # a cell lists its labels as uint16
 _NARROW_PANEL = 64
-_MOST_SKIPPING_BYTES = 1 << 28
+_MOST_SKIPPING_BYTES, _MOST_FRAMING_BYTES = 1 << 28, 1 << 27
+_FEWEST_FRAMES, _MOST_FRAMES, _ROWS_A_FRAME = 4, 16, 8192
 _STAND_IN_MICROSECONDS = 8  # for its launches
 _LONG_FIT = 40  # iterations
 _WORTH = 16
@@ -191,17 +192,43 @@ def choose_assign(work: Work, device: Device) -> Kernel | None:
     return best
 
 
-def may_be_blinded(work: Work, device: Device) -> bool:
-    """Whether a screen is long enough to repay a look at how many rows it leaves to the scan."""
+def worth_a_look(work: Work, device: Device) -> bool:
+    """Whether a screen is long enough to repay a look at how many rows it leaves undecided."""
     size = work.n_rows * work.n_clusters * max(work.n_features, 64)
-    return not work.angular and (device.small or size >= device.n_multiprocessors << 28)
+    return device.small or size >= 3 * device.n_multiprocessors << 26
 
 
-def skipping_pays(work: Work, screen: Screen, device: Device, share: float, n_passes: int) -> bool:
-    """If this share of the scores is needless. A tile visits about two panels even so."""
+def most_frames(n_rows: int, n_features: int, n_clusters: int) -> tuple[int, int]:
+    """How many local frames these rows repay, as each rounds all centers, and their bytes."""
+    each = (n_clusters + MOST_PADDING) * (n_features * 17 // 8 + 150) + MOST_PADDING * 160
+    count = min(_MOST_FRAMES, n_rows // _ROWS_A_FRAME, _MOST_FRAMING_BYTES // each)
+    return (count, (count - 1) * each) if count >= _FEWEST_FRAMES else (1, 0)
+
+
+def count_frames(work: Work, device: Device) -> int:
+    """For a fit that gets local frames."""
+    if work.n_problems > 1:
+        return 1
+    return _FEWEST_FRAMES if device.small else most_frames(*work[:3])[0]
+
+
+def framing_saves(work: Work, screen: Screen, device: Device, share: float, n_passes: int) -> float:
+    """Microseconds a pass, if local frames spare this share of the rows the second pass."""
+    if device.small:
+        return share - 0.1
+    plain, costs = _screen_microseconds(screen, work, device), device.costs(work)
+    return costs.doubts(plain, share) - costs.framing(count_frames(work, device), n_passes)
+
+
+def skipping_saves(
+    work: Work, screen: Screen, device: Device, share: float, n_passes: int
+) -> float:
+    """Likewise, if this share of the scores is needless. A tile visits about two panels even so."""
+    if device.small:
+        return share
     skipped = share * (1 - 2 / ceil_div(work.n_clusters, screen.width))
     plain = _screen_microseconds(screen, work, device)
-    return device.small or device.costs(work).skipping(plain, skipped, n_passes) < plain
+    return plain - device.costs(work).skipping(plain, skipped, n_passes)
 
 
 def may_skip(work: Work, screen: Screen, device: Device) -> bool:
@@ -213,7 +240,7 @@ def may_skip(work: Work, screen: Screen, device: Device) -> bool:
         and 1 < n_panels <= MOST_SKIPPABLE_PANELS
         and (device.small or work.n_rows >= 8 * work.n_clusters)
         and table_bytes <= _MOST_SKIPPING_BYTES
-        and skipping_pays(work, screen, device, 1, _LONG_FIT)
+        and skipping_saves(work, screen, device, 1, _LONG_FIT) > 0
     )
 
 

@@ -88,18 +88,21 @@ class Rows:
         """A frame that the set-up finds."""
         recipe, n_problems = self.recipe, len(self.starts) - 1
         shifts = recipe.empty((n_problems, self.n_features), np.float64)
-        frame = Frame(shifts, recipe.zeros((n_problems, 2), np.int64), self.inverse_lengths)
+        spreads = recipe.zeros((n_problems, 2), np.int64)
+        frame = Frame(shifts, spreads, self.inverse_lengths, order=recipe.empty(0, np.int32))
         threads = 32 if recipe.device.small else THREADS
         kernel, blocks = frame_kernel(self.storage.dtype), plan.ceil_div(32 * shifts.size, threads)
         arguments = self.points, self.row_starts, frame, int(shifted)
         recipe.setup.append(call(kernel, blocks, threads, *arguments))
         return frame
 
-    def packing(self, frame: Frame, screen: Screen, plain: bool) -> tuple[Call, Slot, Slot]:
+    def packing(
+        self, frame: Frame, spans: Slot, screen: Screen, plain: bool
+    ) -> tuple[Call, Slot, Slot]:
         """A launch that rounds the rows to float16, and the two arrays that it writes."""
         n_words = plan.ceil_div(self.n_features, screen.depth) * screen.depth // 2
         words = self.recipe.empty((self.count, n_words), np.uint32)
         row_info = self.recipe.empty((self.count, 2), np.float32)
         kernel = pack_rows_kernel(self.storage, plan.packing_team(n_words), plain)
-        pack = self.by_spans(kernel, self.points, self.spans, frame, words, row_info)
+        pack = call(kernel, len(spans), THREADS, self.points, spans, frame, words, row_info)
         return pack, words.flat(), row_info

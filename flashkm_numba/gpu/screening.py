@@ -5,6 +5,7 @@ import numpy as np
 from flashkm_numba import rules
 from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.assign import Assignment, DirectAssignment
+from flashkm_numba.gpu.framing import Layout, local_layout
 from flashkm_numba.gpu.kernels.certify import RESIDENT_BLOCKS, certify
 from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.doubts import Doubts, hand_over
@@ -20,21 +21,25 @@ from flashkm_numba.gpu.tiles import Screen
 from flashkm_numba.interface import Indices
 
 _HUGE = 0x7F  # as every byte of a float32, 3e38
+_GRANULE = 128  # rows that a warp certifies at a time
 
 
 class ScreenedAssignment(Assignment):
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        screen: Screen,
+        screen: Screen, n_frames: int = 1,
     ) -> None:  # fmt: skip
+        """Only a lone problem whose rows have labels can have more frames than one."""
         super().__init__(rows, center_starts, metric, centers, labels)
         self.screen, self.drift = screen, screen.drift(rows.n_features)
         self.tile_rows = plan.tile_rows(screen, self.work, self.device)
         self._n_blocks = self.device.n_multiprocessors * screen.blocks_per_multiprocessor
         recipe, empty = self.recipe, self.recipe.empty
-        self.frame = rows.frame(shifted=True)
+        self.layout = layout = self._lay_out(n_frames)
+        if n_frames > 1:  # each has all centers in panels of its own
+            self.starts = len(centers) * np.arange(n_frames + 1)
         plain = rows.storage.narrow and metric == rules.EUCLIDEAN
-        pack, words, row_info = rows.packing(self.frame, screen, plain)
+        pack, words, row_info = rows.packing(layout.frame, layout.packing_spans, screen, plain)
         recipe.setup.append(pack)
         self.hard, tallies = self._lists()
         owners, place_labels = self._cut_into_panels(screen.width)
@@ -44,9 +49,9 @@ class ScreenedAssignment(Assignment):
             owners=owners,
             labels=place_labels,
             center_info=empty((len(place_labels), 2), np.float32),
-            discounts=recipe.zeros(len(center_starts) - 1, np.float32),
+            discounts=recipe.zeros(len(tallies), np.float32),
         )
-        tiles = recipe.table(schedule.pieces(rows.starts, self.tile_rows, center_starts))
+        tiles = layout.tiles
         self.operands = Operands(
             words=words,
             row_info=row_info,
@@ -66,12 +71,22 @@ class ScreenedAssignment(Assignment):
             tallies=tallies,
         )
         self.radii = empty(0, np.float32)
-        n_blocks = RESIDENT_BLOCKS * self.device.n_multiprocessors
-        self.spans = recipe.table(schedule.spans(rows.starts, n_blocks, 4 * 32))
         direct = plan.stand_in(self.work, self.device)
         self.stand_in = direct and DirectAssignment(
             rows, center_starts, metric, centers, labels, direct
         )
+
+    def _lay_out(self, n_frames: int) -> Layout:
+        rows, table = self.rows, self.recipe.table
+        n_blocks = RESIDENT_BLOCKS * self.device.n_multiprocessors
+        if n_frames > 1:
+            span_rows = _GRANULE * plan.ceil_div(rows.count, _GRANULE * max(n_blocks - n_frames, 1))
+            return local_layout(
+                rows, n_frames, self.centers, self.labels, self.tile_rows, span_rows
+            )
+        tiles = table(schedule.pieces(rows.starts, self.tile_rows, self.starts))
+        spans = table(schedule.spans(rows.starts, n_blocks, _GRANULE))
+        return Layout(rows.frame(shifted=True), rows.row_starts, tiles, rows.spans, spans)
 
     def _pass(self, kind: int, operands: Operands, batch: Batch) -> Call:
         screen = self.screen
@@ -82,28 +97,29 @@ class ScreenedAssignment(Assignment):
     def steps(self, progress: Slot) -> list[Step]:
         rows, screen, batch = self.rows, self.screen, self._batch(progress)
         panels, doubts, operands = self.panels, self.doubts, self.operands
+        frame, spans = self.layout.frame, self.layout.certifying_spans
         lanes = plan.settling(rows.n_features)
         settle = settle_kernel(rows.storage, storage_of(self.centers), lanes)
         n_settling = occupancy.filling_blocks(self.device, 2 * resident_blocks(rows.storage))
         return [
             call(
                 pack_centers_kernel(screen), len(panels.labels) * 32 // THREADS, THREADS,
-                self.centers, batch, self.frame, operands.n_chunks, panels, doubts.tallies,
+                self.centers, batch, frame, operands.n_chunks, panels, doubts.tallies,
                 doubts.counts,
             ),
             *self._visit_planning(batch),
             self._pass(BEST_IN_REACH if len(operands.order) else BEST, operands, batch),
             call(
-                certify, len(self.spans), THREADS,
-                self.spans, rows.row_starts, batch, self.frame, operands.results, operands.row_info,
+                certify, len(spans), THREADS,
+                spans, self.layout.row_starts, batch, frame, operands.results, operands.row_info,
                 panels, doubts, self.hard, self.labels, self.radii, self.drift, self.metric,
                 self.tile_rows, screen.width,
             ),
             self._pass(CANDIDATES, operands, batch),
             call(
                 settle, n_settling, THREADS,
-                rows.points, self.centers, batch, doubts, self.hard, panels.labels, self.labels,
-                self.metric, self.tile_rows, screen.width,
+                rows.points, self.centers, batch, doubts, self.hard, panels.labels, frame.order,
+                self.labels, self.metric, self.tile_rows, screen.width,
             ),
             *self._handing_over(progress),
             self._scan(batch, self.hard),
@@ -135,8 +151,8 @@ class SkippingAssignment(ScreenedAssignment):
         recipe, empty, n_panels = self.recipe, self.recipe.empty, len(self.panels.owners)
         self.panels = self.panels._replace(labels=place_labels)
         as_rows = Rows(recipe, center_starts, centers)
-        frame = self.frame._replace(inverse_lengths=as_rows.inverse_lengths)
-        self.pack_as_rows, words, row_info = as_rows.packing(frame, screen, plain=False)
+        frame = self.layout.frame._replace(inverse_lengths=as_rows.inverse_lengths)
+        self.pack_as_rows, words, row_info = as_rows.packing(frame, as_rows.spans, screen, False)
         self.of_centers = self.operands._replace(
             words=words,
             row_info=row_info,
@@ -153,7 +169,7 @@ class SkippingAssignment(ScreenedAssignment):
         recipe.setup += Fill(self.radii, _HUGE), Duplicate(self.earlier, centers)
 
     def _visit_planning(self, batch: Batch) -> list[Step]:
-        centers, frame, operands = self.centers, self.frame, self.operands
+        centers, frame, operands = self.centers, self.layout.frame, self.operands
         return [
             self.pack_as_rows,
             call(

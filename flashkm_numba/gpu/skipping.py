@@ -15,8 +15,6 @@ from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.runtime import Program, Runtime
 from flashkm_numba.interface import Array, Model
 
-LOOKS = (2, 8, 32, 128)  # after these iterations, a fit may change its plan; see `GpuBlock.tend`
-
 _SAMPLED_ROWS, _SAMPLED_CENTERS, _SAMPLED_FEATURES = 32, 128, 16
 _MOST_IN_REACH = 0.2  # of the centers, for a row that gains
 _PANELS_A_CENTER = 24  # the share of panels that a tile reaches, over its share of the centers
@@ -35,17 +33,18 @@ class Orders(NamedTuple):
 
 
 def orders(
-    program: Program, model: Model, points: Array, labels: Array, n_passes: int
+    program: Program, model: Model, points: Array, labels: Array, n_passes: int, to_beat: float
 ) -> Orders | None:
     """Orders for the problem that this program of `sweep.sweeps` has swept, if they will pay.
 
-    `n_passes` are expected to follow. The rows are not sorted yet.
+    `n_passes` are expected to follow, and each must save over `to_beat` microseconds. The rows are
+    not sorted yet.
     """
     runtime, assignment = program.runtime, program.parts.assignment
 
     def pays(share: float) -> bool:
         work, screen = assignment.work, assignment.screen
-        return plan.skipping_pays(work, screen, runtime.device, share, n_passes)
+        return plan.skipping_saves(work, screen, runtime.device, share, n_passes) > to_beat
 
     if not (
         program.parts.may_skip

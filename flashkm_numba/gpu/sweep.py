@@ -27,13 +27,13 @@ class Sweeps(NamedTuple):
     label: Steps  # for every problem, whatever its state
     sweep: Steps  # for the running ones, with the update
     may_skip: bool
-    may_be_blinded: bool
+    worth_a_look: bool  # at the rows that its screen leaves undecided
 
 
 def sweeps(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, fresh: bool,
-    blinding: bool, points: Slot, weights: Slot | None, facts: Slot | None, centers: Slot,
-    labels: Slot, progress: Slot | None = None, limbs: Slot | None = None,
+    blinding: bool, n_frames: int, points: Slot, weights: Slot | None, facts: Slot | None,
+    centers: Slot, labels: Slot, progress: Slot | None = None, limbs: Slot | None = None,
     lows: Slot | None = None, place_labels: Slot | None = None, row_order: Slot | None = None,
 ) -> Sweeps:  # fmt: skip
     """Without the three inputs from `progress` on, it only labels. The last two make it skip."""
@@ -55,13 +55,13 @@ def sweeps(
     elif place_labels and row_order:
         assignment = SkippingAssignment(*common, choice, place_labels, row_order)
     else:
-        assignment = ScreenedAssignment(*common, choice)
-        may_skip = plan.may_skip(work, choice, recipe.device)
+        assignment = ScreenedAssignment(*common, choice, n_frames)
+        may_skip = n_frames == 1 and plan.may_skip(work, choice, recipe.device)
     all_running = np.full((n_problems, rules.PROGRESS_COLUMNS), rules.RUNNING)
     label, sweep = Steps(assignment.steps(recipe.table(all_running, np.int64))), Steps()
     if progress and limbs and lows:
         sweep += assignment.steps(progress)
         sweep += update_steps(rows, center_starts, labels, progress, limbs, lows, fresh)
     is_screened = isinstance(assignment, ScreenedAssignment)
-    may_be_blinded = is_screened and plan.may_be_blinded(work, recipe.device)
-    return Sweeps(assignment, label, sweep, may_skip, may_be_blinded)
+    worth_a_look = is_screened and plan.worth_a_look(work, recipe.device)
+    return Sweeps(assignment, label, sweep, may_skip, worth_a_look)

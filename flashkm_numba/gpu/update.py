@@ -59,9 +59,7 @@ def update_steps(
     )
     strip_rows = LOOKS * threads
     most_strips = 8 if device.small else min(MOST_STRIPS, threads // summing.heft)
-    n_blocks *= plan.ceil_div(
-        4 * rows.count, n_blocks * strip_rows * most_strips
-    )
+    n_blocks *= plan.ceil_div(4 * rows.count, n_blocks * strip_rows * most_strips)
     spans = schedule.spans(rows.starts, n_blocks, 32)
     span_starts = np.append(spans[:, 1], rows.count)
     most_clusters, span = schedule.longest(center_starts), schedule.longest(span_starts)

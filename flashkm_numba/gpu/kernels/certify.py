@@ -7,7 +7,7 @@ from numba import float32, int32, int64, uint32
 
 from flashkm_numba.bits import bits_float32, float32_bits
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, entry, is_running
+from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, entry, is_running, owner
 from flashkm_numba.gpu.kernels.doubts import (
     COARSEST,
     DISCOUNT,
@@ -19,7 +19,7 @@ from flashkm_numba.gpu.kernels.doubts import (
     Hard,
     add_hard_row,
 )
-from flashkm_numba.gpu.kernels.frame import Frame
+from flashkm_numba.gpu.kernels.frame import Frame, row_at
 from flashkm_numba.gpu.kernels.pack import REACH, Panels, oracle_slack
 from flashkm_numba.gpu.kernels.warp import reserve, warp_sum
 from flashkm_numba.gpu.ptx import load2, load4, rough_sqrt
@@ -148,7 +148,7 @@ def certify(
     bounds = problem_bounds(frame, doubts.tallies, problem, drift, angular)
     first_place, first_row = batch.panel_starts[problem] * width, row_starts[problem]
     limits, reaches = cuda.local.array(_AHEAD, float32), cuda.local.array(_AHEAD, float32)
-    winners = cuda.local.array(_AHEAD, int32)
+    winners, rows = cuda.local.array(_AHEAD, int32), cuda.local.array(_AHEAD, uint32)
     warp_first = int32(first + _AHEAD * (cuda.threadIdx.x & -32))
     while warp_first < last:
         doubtful, hopeless = 0, 0
@@ -170,16 +170,19 @@ def certify(
             winners[i], reaches[i] = label, radius if screened else float32(math.inf)
         if warp_first == first_row:
             panels.discounts[problem] = _next_discount(radius, row_error, length, bounds)
+        for i in range(_AHEAD):
+            row = min(uint32(warp_first + 32 * i + cuda.laneid), uint32(last - 1))
+            rows[i] = row_at(frame.order, row)
         place = reserve(doubts.tallies, (problem, N_DOUBTS), cuda.popc(uint32(doubtful)))
         for i in range(_AHEAD):  # no store comes earlier, since it would hold up the next loads
             row = uint32(warp_first + 32 * i + cuda.laneid)
             if row < last:
-                labels[row] = winners[i]
+                labels[rows[i]] = winners[i]
                 if len(radii):
                     radii[row] = reaches[i]
             if doubtful >> i & 1:
                 _queue_doubt(doubts, problem, first_row, place, row, limits[i], tile_rows)
                 place += 1
             if hopeless >> i & 1:
-                add_hard_row(hard, problem, row)
+                add_hard_row(hard, owner(batch, problem), rows[i])
         warp_first = int32(warp_first + _AHEAD * THREADS)

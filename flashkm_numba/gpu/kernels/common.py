@@ -19,7 +19,11 @@ device = cuda.jit(device=True, forceinline=True)
 
 
 class Batch(NamedTuple):
-    """Where each problem's centers are, and whether it still wants work."""
+    """Where each problem's centers are, and whether it still wants work.
+
+    A lone problem can have several frames (`local_frames`). To a screen each of them is then a
+    problem with panels of its own, and `owner` gives the one behind them.
+    """
 
     center_starts: Array  # int32 [n_problems + 1]
     panel_starts: Array  # int32 [n_problems + 1]; a panel is a kernel's helping of centers
@@ -47,8 +51,13 @@ def specialized(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @device
+def owner(batch: Batch, problem: int) -> int:
+    return uint32(min(uint32(problem), uint32(len(batch.progress) - 1)))
+
+
+@device
 def is_running(batch: Batch, problem: int) -> bool:
-    return batch.progress[uint32(problem), STATE] == RUNNING
+    return batch.progress[owner(batch, problem), STATE] == RUNNING
 
 
 @device

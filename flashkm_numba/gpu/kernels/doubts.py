@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numba import int32, uint32
 
 from flashkm_numba.gpu.compat import cuda
-from flashkm_numba.gpu.kernels.common import device
+from flashkm_numba.gpu.kernels.common import Batch, device, is_running
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import STATE, STILL
 
@@ -40,10 +40,10 @@ class Doubts(NamedTuple):
 
 
 @device
-def empty_lists(tallies: Array, counts: Array) -> None:
+def empty_lists(batch: Batch, tallies: Array, counts: Array) -> None:
     """For the first kernel of an assign, which must have a thread for each problem."""
     thread = cuda.grid(1)
-    if thread < len(tallies):
+    if thread < len(tallies) and is_running(batch, thread):  # or the host may yet look at it
         tallies[thread, N_DOUBTS] = 0
     if thread < N_COUNTS:
         counts[thread] = 0

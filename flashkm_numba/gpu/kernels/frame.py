@@ -7,7 +7,7 @@ rows a screen can certify, never a label.
 import math
 from typing import Any, NamedTuple
 
-from numba import float32, float64, uint32, uint64
+from numba import float32, float64, int32, uint32, uint64
 
 from flashkm_numba.bits import bits_float64, float64_bits
 from flashkm_numba.exact import product
@@ -25,6 +25,13 @@ class Frame(NamedTuple):
     shifts: Array  # float64 [n_problems, n_features]
     spreads: Array  # int64 [n_problems, 2]: bits of the widest typical spread, and of a fallback
     inverse_lengths: Array  # float64, per row: 1 / |x| for the angular metrics, else 1
+    order: Array  # int32: the rows by their `local_frames`; empty if each problem has one frame
+
+
+@device
+def row_at(order: Array, place: int) -> int:
+    """The row of `points` whose rounded copy is at this place."""
+    return uint32(order[uint32(place)] if len(order) else int32(place))
 
 
 @device

@@ -15,12 +15,13 @@ from flashkm_numba.gpu.kernels.common import (
     device,
     entry,
     is_running,
+    owner,
     per_row,
     quad_reader,
     specialized,
 )
 from flashkm_numba.gpu.kernels.doubts import N_DOUBTS, OFF_UNIT, empty_lists
-from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed
+from flashkm_numba.gpu.kernels.frame import Frame, frame_scale, framed, row_at
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, team_sum, warp_sum
 from flashkm_numba.gpu.ptx import from_half, rows_of, store2, to_half
 from flashkm_numba.gpu.tiles import DIRECT_PANEL, Screen
@@ -91,18 +92,20 @@ def pack_rows_kernel(storage: Storage, team: int, plain: bool) -> Any:
     @cuda.jit(launch_bounds=(THREADS, 3))
     def pack_rows(points: Array, spans: Array, frame: Frame, words: Array, row_info: Array) -> None:
         problem, first, last = entry(spans, cuda.blockIdx.x)
-        points = rows_of(points, problem)
+        points = rows_of(points, 0 if len(frame.order) else problem)
         scale, member, n_features = frame_scale(frame, problem), cuda.laneid % team, points.shape[1]
         values, sums = cuda.local.array((AHEAD, 4), element), cuda.local.array((AHEAD, 2), float32)
         shifts, scales = cuda.local.array(4, work), cuda.local.array(4, work)
+        sources = cuda.local.array(AHEAD, uint32)
         for block_first in range(first, last, AHEAD * n_teams):
             row = int32(block_first + cuda.threadIdx.x // team)
             for r in range(AHEAD):
                 sums[r, 0], sums[r, 1] = 0, 0
+                sources[r] = row_at(frame.order, min(uint32(row + r * n_teams), uint32(last - 1)))
             feature = uint32(4 * member)
             while feature < 2 * words.shape[1]:
                 for r in range(AHEAD):
-                    quad = read4(points, min(uint32(row + r * n_teams), uint32(last - 1)), feature)
+                    quad = read4(points, sources[r], feature)
                     values[r, 0], values[r, 1], values[r, 2], values[r, 3] = quad
                 for j in range(4):  # a scale of zero makes the padding
                     shifts[j] = frame.shifts[
@@ -111,7 +114,7 @@ def pack_rows_kernel(storage: Storage, team: int, plain: bool) -> Any:
                     scales[j] = scale if feature + j < n_features else 0.0
                 for r in range(AHEAD):
                     at = uint32(row + r * n_teams)
-                    stretched = float32(1) if plain else per_row(frame.inverse_lengths, at)
+                    stretched = float32(1) if plain else per_row(frame.inverse_lengths, sources[r])
                     pair = pack_quad(values[r], stretched, shifts, scales, sums[r])
                     if at < last:
                         store2(words, (at, feature >> 1), pair)
@@ -131,7 +134,7 @@ def pack_rows_kernel(storage: Storage, team: int, plain: bool) -> Any:
 def _find_center(batch: Batch, panels: Panels, place: int, width: int) -> tuple[int, int]:
     """The problem of a place, and the center there: -1 for padding."""
     problem, label = panels.owners[uint32(place // width)], panels.labels[uint32(place)]
-    return problem, (batch.center_starts[uint32(problem)] + label if label >= 0 else -1)
+    return problem, (batch.center_starts[owner(batch, problem)] + label if label >= 0 else -1)
 
 
 @device
@@ -177,7 +180,7 @@ def pack_centers_kernel(screen: Screen) -> Any:
         centers: Array, batch: Batch, frame: Frame, n_chunks: int, panels: Panels, tallies: Array,
         counts: Array,
     ) -> None:  # fmt: skip
-        empty_lists(tallies, counts)
+        empty_lists(batch, tallies, counts)
         place = uint32(cuda.grid(1) >> 5)
         problem, center = _find_center(batch, panels, place, width)
         if not is_running(batch, problem):
@@ -233,7 +236,7 @@ def transpose_centers(
     centers: Array, batch: Batch, frame: Frame, panels: Panels, tallies: Array, counts: Array
 ) -> None:
     """For the direct kernel, a warp a place: `values[panel, feature, place]` in float32."""
-    empty_lists(tallies, counts)
+    empty_lists(batch, tallies, counts)
     place = cuda.grid(1) >> 5
     problem, center = _find_center(batch, panels, place, DIRECT_PANEL)
     if not is_running(batch, problem):

@@ -51,7 +51,7 @@ def _count_tiles(operands: Operands, doubts: Doubts) -> int:
 def _find_tile(operands: Operands, doubts: Doubts, batch: Batch, index: int) -> Job:
     problem, first, last = entry(operands.tiles, index)
     base, n_panels = stretch(batch.panel_starts, problem)
-    end = int32(base + n_panels) if is_running(batch, problem) else base
+    end = int32(base + n_panels) if is_running(batch, problem) & (first < last) else base
     return Job(int32(index), first, int32(last - first), base, end, base)
 
 

@@ -12,6 +12,7 @@ from flashkm_numba.gpu.kernels.common import (
     Storage,
     device,
     is_running,
+    owner,
     specialized,
     stretch,
 )
@@ -25,6 +26,7 @@ from flashkm_numba.gpu.kernels.doubts import (
     forget_maxima,
     room_for_candidates,
 )
+from flashkm_numba.gpu.kernels.frame import row_at
 from flashkm_numba.gpu.kernels.rivals import NO_LABEL, exact_challenger, is_clear, rough_challenger
 from flashkm_numba.gpu.kernels.warp import (
     ALL_LANES,
@@ -62,7 +64,7 @@ def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
     @cuda.jit(launch_bounds=(THREADS, blocks))
     def settle(
         points: Array, centers: Array, batch: Batch, doubts: Doubts, hard: Hard,
-        place_labels: Array, labels: Array, angular: int, tile_rows: int, width: int,
+        place_labels: Array, order: Array, labels: Array, angular: int, tile_rows: int, width: int,
     ) -> None:  # fmt: skip
         forget_maxima(doubts.tallies)
         member, room = cuda.laneid % team, room_for_candidates(doubts, tile_rows)
@@ -75,13 +77,16 @@ def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
             if place >= n_rows:
                 continue
             at = uint32(first + place)
-            row, n_found = doubts.queue[at, 0], doubts.queue[at, 2]
+            row, n_found = row_at(order, doubts.queue[at, 0]), doubts.queue[at, 2]
+            first_place, problem = (
+                batch.panel_starts[uint32(problem)] * width,
+                owner(batch, problem),
+            )
             if n_found > room:
                 if member == 0:
                     add_hard_row(hard, problem, row)
                 continue
             rows, base = rows_of(points, problem), batch.center_starts[uint32(problem)]
-            first_place = batch.panel_starts[uint32(problem)] * width
             best, runner_up, winner = float32(math.inf), float32(math.inf), int32(0)
             i, own = int32(0), int32(0)
             while i < n_found and not angular:
