@@ -1,13 +1,15 @@
 """The GPU's update by itself: whichever way the moves go, the sums are those of the labels."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy.sparse import coo_array
 
 from flashkm_numba import exact, rules
-from flashkm_numba.gpu import schedule
+from flashkm_numba.gpu import plan, schedule
 from flashkm_numba.gpu.recipe import Steps
 from flashkm_numba.gpu.rows import Rows
 from flashkm_numba.gpu.runtime import Program
@@ -23,12 +25,11 @@ def updating(recipe, starts, center_starts, points, weights, labels, progress, l
     return (Steps(update_steps(rows, center_starts, labels, progress, limbs, lows, fresh=True)),)
 
 
-def expected_sums(points, weights, centers_of_rows, lows, n_centers, n_limbs):
+def digits_of(points, weights, lows, n_limbs):
+    """A line for each row."""
     terms = np.column_stack([points, np.ones(len(points))]) * weights[:, None]
     lows = np.repeat(lows, [points.shape[1], 1], axis=1)
-    sums = np.zeros((n_centers, n_limbs, terms.shape[1]), np.int64)
-    np.add.at(sums, centers_of_rows, exact.digits(terms, lows, n_limbs))
-    return sums
+    return exact.digits(terms, lows, n_limbs).reshape(len(points), -1)
 
 
 def even(rng, counts):
@@ -50,7 +51,7 @@ def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=Fal
     points = rng.normal(size=(starts[-1], n_features)).astype(dtype)
     weights = rng.random(len(points)) if weighted else np.ones(len(points))
     drawn = partial(draw, rng, np.array(n_clusters)[problems])
-    with opened(name) as backend:
+    with opened(name) as backend, patch.object(plan, "_SORT_ATOMICS", 1 << 12):
         upload = backend.upload
         block = backend.block(upload(points), upload(weights) if weighted else None, starts)
         grid = choose_grid(block, rules.EUCLIDEAN)
@@ -61,13 +62,17 @@ def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=Fal
             backend.runtime, updating, (starts, center_starts),
             block.points, block.weights, labels, progress, limbs, upload(grid.lows),
         )  # fmt: skip
+        digits, rows = (
+            digits_of(points, weights, grid.lows[problems], grid.n_limbs),
+            np.arange(len(points)),
+        )
         for share in (1, 0.7, np.arange(len(points)) < len(points) // 3, 0.01, 0):
             after = np.where(rng.random(len(points)) < share, drawn(), before)
             labels[...] = upload(after, np.int32)
             program.run(program.parts[0])
-            centers, lows = center_starts[problems] + after, grid.lows[problems]
-            expected = expected_sums(points, weights, centers, lows, *limbs.shape[:2])
-            assert_array_equal(backend.download(limbs), expected)
+            members = np.ones_like(rows), (center_starts[problems] + after, rows)
+            expected = coo_array(members, (len(limbs), len(rows))) @ digits
+            assert_array_equal(backend.download(limbs).reshape(expected.shape), expected)
             before, n_changed = after, n_changed + np.bincount(problems, after != before)
             assert_array_equal(backend.download(progress)[:, rules.N_CHANGED], n_changed)
     return [step.kernel.py_func.__name__ for step in program.parts[0]]
@@ -81,13 +86,13 @@ def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=Fal
         ([1100], [300], 3, "float16", skewed),
         ([1100], [300], 2, "float64", in_order),
         ([200], [2], 70, "float16", even),
-        ([300], [2000], 1, "float32", even),
+        ([300], [1000], 1, "float32", even),
         ([40, 700, 1, 90], [30, 200, 1, 9], 5, "float32", skewed),
     ],
 )
 def test_sorted_moves_add_up(name, sizes, n_clusters, n_features, dtype, draw):
     if name == "own":
-        sizes, n_features = [400 * size for size in sizes], n_features + 32
+        sizes, n_features = [150 * size for size in sizes], n_features + 32
         n_clusters = [min(40 * count, size) for count, size in zip(n_clusters, sizes, strict=True)]
     assert "sum_segments" in check_updates(name, sizes, n_clusters, n_features, dtype, draw)
 
@@ -108,7 +113,7 @@ def test_a_long_problem_makes_several_stacks(name, draw):
 @pytest.mark.parametrize("name", BACK_ENDS)
 @pytest.mark.parametrize("too_many", [0, 1])
 def test_there_is_a_limit_to_the_labels_that_are_sorted(name, too_many):
-    n_rows, most = (3_000_000, 2**18) if name == "own" else (100, 2**11)
+    n_rows, most = (400_000, 2**18) if name == "own" else (100, 2**10)
     kernels = check_updates(name, [n_rows], [most + too_many], 3, "float16", skewed)
     assert ("sum_segments" in kernels) != too_many
 

@@ -72,6 +72,7 @@ class Costs:
         n_panels, n_padded = ceil(work.n_clusters / width), depth * ceil(work.n_features / depth)
         if resident:
             panel = busy_rows * (width + 16) * (1.4e-5 + 1e-7 * n_padded)
+            panel *= 1.1 if width == 128 and 128 < depth <= 192 else 1  # short of registers
         else:  # each panel loads the rows again, from L2 as far as they fit
             missed = max(0, 1 - self.cache_bytes / (2 * n_padded * min(self.rows, tile_rows)))
             reload = 1.9e-5 + 5.4e-5 * missed * (1 - 1 / n_panels)

@@ -7,7 +7,7 @@ def update_blocks(n_problems: int, device: Device) -> tuple[int, int]:
     """Blocks that fill the card, and their threads. Few tables take few atomics to empty."""
     if device.small:
         return 2, 64
-    alone = 1 if device.shared_bytes >= 100 << 10 else 2  # a sort takes 100 bytes a thread
+    alone = 1 if device.shared_bytes >= 96 << 10 else 2  # a sort takes 80 bytes a thread
     each = alone if n_problems <= 2 * device.n_multiprocessors else 4
     return each * device.n_multiprocessors, 1024 // each
 

@@ -29,7 +29,7 @@ _MOST_SKIPPING_BYTES, _MOST_FRAMING_BYTES = 1 << 28, 1 << 27
 _FEWEST_FRAMES, _MOST_FRAMES, _ROWS_A_FRAME = 4, 16, 8192
 _STAND_IN_MICROSECONDS = 8  # for its launches
 _LONG_FIT = 40  # iterations
-_WORTH = 16
+_SORT_ATOMICS = 1 << 16  # in shared memory on each multiprocessor; a sort costs as much
 _GLOBAL_ATOMIC = 4  # costs as much as this many in shared memory
 _SHORT_ROW_SUMS = 32  # a row that adds to no more is cheaper to add than to sort
 
@@ -174,7 +174,7 @@ def microseconds(kernel: Kernel, work: Work, device: Device) -> float:
     if not stand_in(work, device):
         return screen
     if work.n_passes > 1 and may_skip(work, kernel, device):  # in so few dimensions, any data can
-        screen = min(screen, costs.skipping(screen, 0.9, work.n_passes))
+        screen -= max(0, skipping_saves(work, kernel, device, 0.9, work.n_passes))
     return screen + _STAND_IN_MICROSECONDS
 
 
@@ -261,7 +261,7 @@ def choose_update(
     and takes `strip` at a time.
     """
     row_sums = n_limbs * (n_features + 1)
-    worth_a_sort = 64 if device.small else device.n_multiprocessors << _WORTH  # atomics
+    worth_a_sort = 64 if device.small else device.n_multiprocessors * _SORT_ATOMICS
     sorts = n_rows * row_sums > 2 * worth_a_sort
     share = worth_a_sort / (n_rows * row_sums)  # of the rows, that must change to repay a sort
     if 2 * most_clusters * row_sums > shared_words(device):
@@ -270,6 +270,11 @@ def choose_update(
         most_scattered, sorts = most_clusters // 4, sorts and row_sums > _SHORT_ROW_SUMS
         share = max(share, (_SHORT_ROW_SUMS / row_sums) ** 2 * min(most_clusters, 8) / 16)
     return Update(most_scattered, int(share * min(span, strip)) if sorts else strip)
+
+
+def bundle(itemsize: int, n_limbs: int) -> int:
+    """Rows that a thread of the sort-inverse has in flight: 64 KB a block, if registers allow."""
+    return min(32 // itemsize, 16 if n_limbs <= 2 else 8)
 
 
 def shared_words(device: Device) -> int:

@@ -1,6 +1,7 @@
 """The steps that bring the sums up to date with the labels, and those that move the centers."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flashkm_numba import rules
 from flashkm_numba.gpu import occupancy, plan, schedule
@@ -8,7 +9,7 @@ from flashkm_numba.gpu.kernels.changes import LINES, Changes
 from flashkm_numba.gpu.kernels.common import Batch
 from flashkm_numba.gpu.kernels.move import Ending, close_iterations, find_starved, move_centers
 from flashkm_numba.gpu.kernels.regroup import MOST_STRIPS
-from flashkm_numba.gpu.kernels.segments import Summing, Sums, segments_kernel
+from flashkm_numba.gpu.kernels.segments import SUMMING_WORDS, segments_kernel
 from flashkm_numba.gpu.kernels.sort import (
     COUNTERS,
     LOOKS,
@@ -17,6 +18,7 @@ from flashkm_numba.gpu.kernels.sort import (
     THREADS_A_BIN,
     Sort,
 )
+from flashkm_numba.gpu.kernels.totals import Sums
 from flashkm_numba.gpu.kernels.update import update_kernel
 from flashkm_numba.gpu.recipe import Duplicate, Fill, Recipe, Slot, Step, Steps, call
 from flashkm_numba.gpu.rows import Rows
@@ -29,6 +31,32 @@ def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot) -> Sums
     """`Model.sums`, with what it takes to add these rows to them."""
     owners = rows.recipe.table(schedule.owners(center_starts))
     return Sums(limbs.flat(), limbs.shape[1], lows, owners, rows.factors, rows.masses)
+
+
+def _spans(rows: Rows, n_blocks: int, longest: int) -> NDArray[np.int32]:
+    """For whole waves of blocks, and so short that several make a stack of `longest` rows."""
+    return schedule.spans(
+        rows.starts, n_blocks * plan.ceil_div(4 * rows.count, n_blocks * longest), 32
+    )
+
+
+def _most_sorted_clusters(threads: int) -> int:
+    """A move must hold its label, and half of the threads must have the counters for a bin."""
+    return min(MOST_SORTED_CLUSTERS, threads // THREADS_A_BIN * COUNTERS * threads // 2)
+
+
+def _lay_out_sort(
+    rows: Rows, span_starts: Indices, threads: int, most_clusters: int, sorts: bool
+) -> Sort:
+    recipe, strip_rows, n_bins = rows.recipe, LOOKS * threads, threads // THREADS_A_BIN
+    strips = schedule.pieces(span_starts, strip_rows)[:, 1]
+    return Sort(
+        strips=recipe.table(strips),
+        strip_starts=recipe.table(schedule.piece_starts(span_starts, strip_rows)),
+        ends=recipe.empty((len(strips), n_bins * sorts), np.int32),
+        moves=recipe.empty(2 * rows.count * sorts, np.int32),
+        bin_bits=((most_clusters - 1) // n_bins).bit_length(),
+    )
 
 
 def update_steps(
@@ -45,53 +73,39 @@ def update_steps(
     `fresh` labels hold nothing yet, and count as -1.
     """
     recipe, empty, (n_centers, n_limbs, _) = rows.recipe, rows.recipe.empty, limbs.shape
-    starts = recipe.table(center_starts)
-    batch = Batch(starts, starts, progress)
-    sums = sums_of(rows, center_starts, limbs, lows)
+    device, starts = recipe.device, recipe.table(center_starts)
+    batch, sums = Batch(starts, starts, progress), sums_of(rows, center_starts, limbs, lows)
     changes = Changes(labels, empty(rows.count, np.int32), empty((LINES, rows.count), np.int32))
     recipe.setup.append(
         Fill(changes.previous, _UNLABELED) if fresh else Duplicate(changes.previous, labels)
     )
-    device, n_problems = recipe.device, len(center_starts) - 1
-    n_blocks, threads = occupancy.update_blocks(n_problems, device)
-    summing = Summing(
-        rows.storage, n_limbs if n_limbs <= 4 else plan.power_of_two(n_limbs), rows.scaled
-    )
-    strip_rows = LOOKS * threads
-    most_strips = 8 if device.small else min(MOST_STRIPS, threads // summing.heft)
-    n_blocks *= plan.ceil_div(4 * rows.count, n_blocks * strip_rows * most_strips)
-    spans = schedule.spans(rows.starts, n_blocks, 32)
+    n_blocks, threads = occupancy.update_blocks(len(center_starts) - 1, device)
+    strip_rows, most_strips = LOOKS * threads, 8 if device.small else min(MOST_STRIPS, threads // 2)
+    spans = _spans(rows, n_blocks, strip_rows * most_strips)
     span_starts = np.append(spans[:, 1], rows.count)
     most_clusters, span = schedule.longest(center_starts), schedule.longest(span_starts)
     choice = plan.choose_update(
         rows.count, rows.n_features, most_clusters, n_limbs, span, strip_rows, device
     )
-    n_bins = threads // THREADS_A_BIN
-    if most_clusters > min(MOST_SORTED_CLUSTERS, n_bins * COUNTERS * threads // summing.heft):
+    if most_clusters > _most_sorted_clusters(threads):
         choice = choice._replace(most_unsorted=strip_rows)
-    sorts = choice.most_unsorted < strip_rows
-    strips = schedule.pieces(span_starts, strip_rows)[:, 1]
-    strip_starts = schedule.piece_starts(span_starts, strip_rows)
-    sort = Sort(
-        strips=recipe.table(strips),
-        strip_starts=recipe.table(strip_starts),
-        ends=empty((len(strips), n_bins * sorts), np.int32),
-        moves=empty(2 * rows.count * sorts, np.int32),
-        bin_bits=((most_clusters - 1) // n_bins).bit_length(),
-    )
-    table_words = 2 * most_clusters * limbs.size // n_centers * (choice.most_scattered < span)
+    sorts, private = choice.most_unsorted < strip_rows, choice.most_scattered < span
+    sort = _lay_out_sort(rows, span_starts, threads, most_clusters, sorts)
+    most_limbs = n_limbs if n_limbs <= 4 else plan.power_of_two(n_limbs)
+    table_words = 2 * most_clusters * limbs.size // n_centers
     update = call(
-        update_kernel(rows.storage.dtype, summing.most_limbs), len(spans), threads,
+        update_kernel(rows.storage.dtype, most_limbs), len(spans), threads,
         rows.points, recipe.table(spans), batch, changes, sort, sums, choice,
-        shared=4 * max(table_words, SORTING_WORDS * threads * sorts),
+        shared=4 * max(table_words * private, SORTING_WORDS * threads * sorts),
     )  # fmt: skip
     if not sorts:
         return [update]
-    shares = schedule.shares(spans[:, 0], center_starts, strip_starts, most_strips)
-    threads //= summing.heft
+    strip_starts = schedule.piece_starts(span_starts, strip_rows)
+    shares = recipe.table(schedule.shares(spans[:, 0], center_starts, strip_starts, most_strips))
+    bundle = plan.bundle(rows.itemsize, most_limbs)
     add_up = call(
-        segments_kernel(summing), len(spans), threads,
-        rows.points, recipe.table(shares), sort, sums, shared=4 * summing.shared_words * threads,
+        segments_kernel(rows.storage, most_limbs, rows.scaled, bundle), len(spans), threads // 2,
+        rows.points, shares, sort, sums, shared=4 * SUMMING_WORDS * threads // 2,
     )  # fmt: skip
     return [update, add_up]
 

@@ -122,18 +122,13 @@ def reader(dtype: str) -> Any:
     return read
 
 
-@device
-def _as_it_is(stored: Any) -> Any:
-    return stored
-
-
 @cache
-def quad_reader(storage: Storage, widened: bool = True) -> Any:
+def quad_reader(storage: Storage) -> Any:
     """`read4(points, row, feature)`: four elements, from a multiple of four on.
 
     Past the row's end it gives some of the row's elements again.
     """
-    widen, aligned = widener(storage.dtype) if widened else _as_it_is, storage.aligned
+    widen, aligned = widener(storage.dtype), storage.aligned
 
     @device
     def read4(points: Array, row: int, feature: int) -> tuple[Any, Any, Any, Any]:

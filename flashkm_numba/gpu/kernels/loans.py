@@ -12,7 +12,7 @@ from flashkm_numba.exact import product, rounder, split
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Batch, per_row, reader, specialized, stretch
 from flashkm_numba.gpu.kernels.move import is_empty
-from flashkm_numba.gpu.kernels.segments import Sums
+from flashkm_numba.gpu.kernels.totals import Sums
 from flashkm_numba.gpu.kernels.warp import warp_max, warp_sum
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of

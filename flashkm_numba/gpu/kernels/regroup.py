@@ -13,6 +13,7 @@ from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.kernels.sort import (
     COUNTERS,
+    LOOKS,
     THREADS_A_BIN,
     Sort,
     clear_counters,
@@ -24,9 +25,10 @@ from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import load4
 from flashkm_numba.interface import Array
 
+HELD = 2 * LOOKS  # moves for each thread; a block has half the threads of one that sorts strips
 MOST_STRIPS = 256  # in a stack; there must also be a thread for each
 _MOST_BIN_STARTS = 1024 // THREADS_A_BIN + 1
-_AHEAD = 5  # strips whose ends a thread has in flight
+_AHEAD = 9  # strips whose ends a thread has in flight
 
 
 class Stack(NamedTuple):
@@ -46,41 +48,40 @@ class Part(NamedTuple):
 
 
 @device
-def _count_up_to(ends: Array, count: int, place: int, most_bits: int) -> int:
-    """A binary search: which of `count` ascending ends is the first beyond `place`."""
-    found = uint32(0)
-    for level in range(most_bits):
-        probe = uint32(found + (1 << most_bits - 1 - level))
-        if probe < uint32(count) and ends[uint32(probe - 1)] <= int32(place):
-            found = probe
+def _first_beyond(ends: Array, count: int, place: int, finest: int) -> int:
+    """A binary search among a power of two of ascending ends, down to a multiple of `finest`."""
+    found, step = uint32(0), uint32(uint32(count) >> 1)
+    while step >= uint32(finest):
+        found = uint32(found + step if ends[uint32(found + step - 1)] <= int32(place) else found)
+        step = uint32(step >> 1)
     return found
 
 
 @device
 def segment_at(part: Part, place: int) -> tuple[int, int]:
     """The label of the move at this place, and where that label's moves end."""
-    key = _count_up_to(part.ends, len(part.ends), place, 12) >> part.copy_bits
-    return int32(part.first_label + key), part.ends[uint32((key + 1 << part.copy_bits) - 1)]
+    copies = uint32(1 << part.copy_bits)
+    counter = _first_beyond(part.ends, len(part.ends), place, copies)
+    label = int32(part.first_label + (counter >> part.copy_bits))
+    return label, part.ends[uint32(counter + copies - 1)]
 
 
 @device
 def line_up(sort: Sort, first_strip: int, n_strips: int) -> Stack:
-    """A block adds up the strips' ends, four bins to a thread."""
-    bin_starts, n_bins = cuda.shared.array(_MOST_BIN_STARTS, int32), sort.ends.shape[1]
-    strip, quad = divmod(uint32(cuda.threadIdx.x), uint32(n_bins // 4))
-    step, sums = uint32(cuda.blockDim.x) // uint32(n_bins // 4), cuda.local.array(4, int32)
+    """A block adds up the strips' ends, four bins to a thread. The bins divide its threads."""
+    bin_starts, n_bins = cuda.shared.array(_MOST_BIN_STARTS, int32), uint32(sort.ends.shape[1])
+    at = uint32(first_strip * n_bins + 4 * cuda.threadIdx.x)
+    end, sums = uint32((first_strip + n_strips) * n_bins), cuda.local.array(4, int32)
     sums[0], sums[1], sums[2], sums[3] = 0, 0, 0, 0
-    while strip < n_strips:
+    while at < end:
         for _ in range(_AHEAD):
-            line = uint32(first_strip + min(int32(strip), int32(n_strips - 1)))
-            ends = load4(sort.ends, (line, 4 * quad))
+            ends = load4(sort.ends, uint32(min(at, uint32(end - 4))))
             for j in range(4):
-                sums[j] += ends[j] if strip < n_strips else int32(0)
-            strip = uint32(strip + step)
+                sums[j] += ends[j] if at < end else int32(0)
+            at = uint32(at + 4 * cuda.blockDim.x)
     clear(bin_starts, n_bins + 1)
     for j in range(4):
-        if sums[j]:
-            cuda.atomic.add(bin_starts, uint32(4 * quad + j + 1), sums[j])
+        cuda.atomic.add(bin_starts, uint32((4 * cuda.threadIdx.x & n_bins - 1) + j + 1), sums[j])
     cuda.syncthreads()
     return Stack(first_strip, n_strips, bin_starts)
 
@@ -100,59 +101,73 @@ def _cut(sort: Sort, stack: Stack, strip: int, bin_: int, place: int) -> int:
 
 
 @device
-def _gather(
-    sort: Sort, stack: Stack, start: tuple[int, int], stop: tuple[int, int], held: Array,
+def _find_pieces(
+    sort: Sort, stack: Stack, start: tuple[int, int], stop: tuple[int, int], pieces: Array,
     board: Array,
 ) -> int:  # fmt: skip
-    """Deal out the moves between two cuts, each a bin and a place, with their labels: how many."""
-    thread, pieces = cuda.threadIdx.x, cuda.shared.array((3, MOST_STRIPS), int32)
-    piece_ends, sources, first_rows = pieces[0], pieces[1], pieces[2]
-    first_row, first, last = int32(0), int32(0), int32(0)
+    """The moves between two cuts, each a bin and a place: how many they are.
+
+    A line of `pieces` is where a strip's piece ends among them, what to add to get from there to
+    `sort.moves`, and the strip's first row.
+    """
+    thread, first_row, first, last = cuda.threadIdx.x, int32(0), int32(0), int32(0)
     if thread < stack.n_strips:
         first_row = sort.strips[uint32(stack.first_strip + thread)]
         first = _cut(sort, stack, thread, start[0], start[1])
         last = _cut(sort, stack, thread, stop[0], stop[1])
     before, count = block_prefix_sum(board, last - first)
-    if thread < stack.n_strips:
-        piece_ends[thread], first_rows[thread] = before + last - first, first_row
-        sources[thread] = 2 * first_row + first - before
+    if thread < MOST_STRIPS:
+        pieces[0, thread], pieces[1, thread] = before + last - first, 2 * first_row + first - before
+        pieces[2, thread] = first_row
     cuda.syncthreads()
-    for i in range(len(held)):  # all loads come first, so that they are in flight together
-        place = int32(thread + i * cuda.blockDim.x)
-        held[i, 0], held[i, 1] = 0, 0
-        if place < count:
-            piece = _count_up_to(piece_ends, stack.n_strips, place, 8)
-            held[i, 0], held[i, 1] = sort.moves[uint32(sources[piece] + place)], first_rows[piece]
-    for i in range(len(held)):
-        held[i, 0], held[i, 1] = unpack_move(uint32(held[i, 0]), held[i, 1])
     return count
 
 
 @device
-def regroup(
-    sort: Sort, stack: Stack, start: int, stop: int, held: Array, shared: Array
-) -> tuple[Part, int]:
+def _gather(sort: Sort, pieces: Array, count: int, held: Array) -> int:
+    """Warps take equal runs of the moves, with their labels: how many this thread holds."""
+    each = int32(uint32(count + cuda.blockDim.x - 1) >> cuda.ffs(cuda.blockDim.x) - 1)
+    place = int32(each * (cuda.threadIdx.x & -32) + cuda.laneid)
+    n_held = int32(min(each, int32(count - place + 31 >> 5)))
+    piece = _first_beyond(pieces[0], min(MOST_STRIPS, cuda.blockDim.x), place, 1)
+    for i in range(HELD):  # all loads come first, so that they are in flight together
+        held[i, 0], held[i, 1] = 0, 0
+        if i < n_held:
+            while pieces[0, piece] <= place:
+                piece = uint32(piece + 1)
+            held[i, 0], held[i, 1] = sort.moves[uint32(pieces[1, piece] + place)], pieces[2, piece]
+            place = int32(place + 32)
+    for i in range(HELD):
+        held[i, 0], held[i, 1] = unpack_move(uint32(held[i, 0]), held[i, 1])
+    return n_held
+
+
+@device
+def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> tuple[Part, int]:
     """The part from `start` on, and where it stops: earlier, if its labels outnumber the counters.
 
-    It has `stop - start` moves, give or take one a strip, which must fit in the threads' `held`.
+    It has `stop - start` moves, give or take one a strip, and the threads must hold them all.
     """
-    thread, n_counters = cuda.threadIdx.x, COUNTERS * cuda.blockDim.x
+    n_counters, bin_bits = uint32(COUNTERS * cuda.blockDim.x), int32(sort.bin_bits)
     counters, moves, board = shared[:n_counters], shared[n_counters:], cuda.shared.array(32, int32)
-    bin_ends, n_bins, bin_bits = stack.bin_starts[1:], sort.ends.shape[1], int32(sort.bin_bits)
-    low = _count_up_to(bin_ends, n_bins, start, 7)
-    stop = min(int32(stop), stack.bin_starts[uint32(min(low + (n_counters >> bin_bits), n_bins))])
-    high = _count_up_to(bin_ends, n_bins, stop - 1, 7)
-    n_moves = _gather(sort, stack, (low, start), (high, stop), held, board)
+    pieces, held = cuda.shared.array((3, MOST_STRIPS), int32), cuda.local.array((HELD, 2), int32)
+    bin_ends, n_bins = stack.bin_starts[1:], uint32(sort.ends.shape[1])
+    low = _first_beyond(bin_ends, n_bins, start, 1)
+    stop = min(int32(stop), stack.bin_starts[min(uint32(low + (n_counters >> bin_bits)), n_bins)])
+    high = _first_beyond(bin_ends, n_bins, stop - 1, 1)
+    n_moves = _find_pieces(sort, stack, (low, start), (high, stop), pieces, board)
+    n_held = _gather(sort, pieces, n_moves, held)
     first_label, n_labels = int32(low << bin_bits), uint32(high + 1 - low << bin_bits)
-    copy_bits = int32(min(5, 31 - cuda.clz(uint32(uint32(n_counters) // n_labels))))
+    copy_bits = int32(min(5, 31 - cuda.clz(uint32(n_counters // n_labels))))
+    own = int32((cuda.laneid >> 5 - copy_bits) - (first_label << copy_bits))
     clear_counters(counters)
-    for i in range(len(held)):
-        held[i, 1] = (held[i, 1] - first_label << copy_bits) + (cuda.laneid >> 5 - copy_bits)
-        if int32(thread + i * cuda.blockDim.x) < n_moves:
+    for i in range(HELD):
+        held[i, 1] = int32(held[i, 1] * int32(1 << copy_bits) + own)
+        if i < n_held:
             cuda.atomic.add(counters, uint32(held[i, 1]), 1)
     scan_counters(counters, board)
-    for i in range(len(held)):
-        if int32(thread + i * cuda.blockDim.x) < n_moves:
+    for i in range(HELD):
+        if i < n_held:
             moves[uint32(cuda.atomic.add(counters, uint32(held[i, 1]), 1))] = held[i, 0]
     cuda.syncthreads()
     return Part(moves, n_moves, counters, first_label, copy_bits), stop

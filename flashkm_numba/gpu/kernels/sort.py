@@ -23,7 +23,7 @@ COUNTERS = 4  # for each thread
 THREADS_A_BIN = 32 // COUNTERS
 SORTING_WORDS = COUNTERS + 2 * LOOKS  # of shared memory for each thread
 
-# A move is one word: its label, whether it is inward, and its row within the strip.
+# A move is one word: its label, whether it is outward, and its row within the strip.
 _ROW_BITS = 13
 MOST_SORTED_CLUSTERS = 1 << 31 - _ROW_BITS
 
@@ -39,8 +39,8 @@ class Sort(NamedTuple):
 @device
 def unpack_move(word: int, first_row: int) -> tuple[int, int]:
     """The move as its row, with the sign bit set if it is outward; and its label."""
-    row, outward = first_row + (word & (1 << _ROW_BITS) - 1), ~word >> _ROW_BITS & 1
-    return int32(row - (outward << 31)), int32(word >> _ROW_BITS + 1)
+    row, outward = first_row + (word & (1 << _ROW_BITS) - 1), word << 31 - _ROW_BITS & 1 << 31
+    return int32(row - outward), int32(word >> _ROW_BITS + 1)
 
 
 @device
@@ -92,7 +92,7 @@ def sort_strip(
             if labels[i, inward] >= 0:
                 counter = uint32(32 * (labels[i, inward] >> bin_bits) + cuda.laneid)
                 place = uint32(cuda.atomic.add(counters, counter, 1))
-                word = (2 * labels[i, inward] + inward << _ROW_BITS) + own + 32 * i - first_row
+                word = (2 * labels[i, inward] + 1 - inward << _ROW_BITS) + own + 32 * i - first_row
                 listed[place] = int32(word)
     cuda.syncthreads()
     place, n_moves = uint32(thread), uint32(counters[COUNTERS * cuda.blockDim.x - 1])

@@ -22,8 +22,8 @@ from flashkm_numba.gpu.kernels.common import (
     specialized,
     stretch,
 )
-from flashkm_numba.gpu.kernels.segments import Sums, set_magics
 from flashkm_numba.gpu.kernels.sort import Sort
+from flashkm_numba.gpu.kernels.totals import Sums, set_magics
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.gpu.tiles import Update
