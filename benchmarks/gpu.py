@@ -64,6 +64,9 @@ def _problems(shape: Shape, dtype: str) -> tuple[Tensor, Tensor]:
     if shape.data == "blobs":
         middles = 20 * torch.rand((shape.n_clusters, shape.n_features), device=_DEVICE) - 10
         points += middles[torch.randint(shape.n_clusters, shape[:2], device=_DEVICE)]
+    if shape.data == "tight":  # four groups, whose spread is too small for float16
+        middles = 20 * torch.rand((4, shape.n_features), device=_DEVICE) - 10
+        points = points / 1000 + middles[torch.randint(4, shape[:2], device=_DEVICE)]
     points = points.to(getattr(torch, dtype))
     init = points[:, torch.randperm(shape.n_points, device=_DEVICE)[: shape.n_clusters]]
     if shape.data == "sentinel":
@@ -210,5 +213,7 @@ EXTRAS: dict[str, tuple[str, Callable[[], Case]]] = {
     "errors-offset": ("float32", partial(_label_errors, "offset", "float32")),
     "errors-patches": ("float32", partial(_label_errors, "patches", "float32")),
     "errors-patches-16": ("float16", partial(_label_errors, "patches", "float16")),
+    "tight-4": ("float32", partial(fit_case, Shape(1, 2**20, 4, 4096, "tight"), "float32")),
+    "tight-128": ("float32", partial(fit_case, Shape(1, 2**19, 128, 1024, "tight"), "float32")),
     "mid-64": ("float64", partial(fit_case, SHAPES["mid"], "float64")),
 }

@@ -7,8 +7,9 @@ every strip, and only a few bins between them.
 
 from typing import NamedTuple
 
-from numba import int32, uint32, uint64
+from numba import float64, int32, uint32
 
+from flashkm_numba.bits import fma
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.kernels.sort import (
@@ -22,7 +23,7 @@ from flashkm_numba.gpu.kernels.sort import (
 )
 from flashkm_numba.gpu.kernels.warp import block_prefix_sum
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.ptx import load4
+from flashkm_numba.gpu.ptx import load4, prefetch, store4
 from flashkm_numba.interface import Array
 
 HELD = 2 * LOOKS  # moves for each thread; a block has half the threads of one that sorts strips
@@ -79,6 +80,7 @@ def line_up(sort: Sort, first_strip: int, n_strips: int) -> Stack:
             for j in range(4):
                 sums[j] += ends[j] if at < end else int32(0)
             at = uint32(at + 4 * cuda.blockDim.x)
+    prefetch(sort.strips, uint32(first_strip + min(cuda.threadIdx.x, n_strips - 1)))
     clear(bin_starts, n_bins + 1)
     for j in range(4):
         cuda.atomic.add(bin_starts, uint32((4 * cuda.threadIdx.x & n_bins - 1) + j + 1), sums[j])
@@ -90,14 +92,13 @@ def line_up(sort: Sort, first_strip: int, n_strips: int) -> Stack:
 def _cut(sort: Sort, stack: Stack, strip: int, bin_: int, place: int) -> int:
     """Where a place in the line cuts this strip: at the same share of that bin.
 
-    Strips round at different shares, so that their errors cancel.
+    Strips round at different shares, which a large odd step scatters, so that their errors cancel.
     """
     line, start = uint32(stack.first_strip + strip), stack.bin_starts[bin_]
-    size = uint32(stack.bin_starts[uint32(bin_ + 1)] - start)
-    first = sort.ends[line, uint32(bin_ - 1)] if bin_ else int32(0)
-    share = uint64(uint32(sort.ends[line, bin_] - first)) * uint64(uint32(place - start))
-    nudge = uint64(uint32(size * strip) // uint32(stack.n_strips))
-    return int32(first + int32((share + nudge) // uint64(size)))
+    share = float64(place - start) / float64(stack.bin_starts[uint32(bin_ + 1)] - start)
+    first = sort.ends[line, uint32(max(int32(bin_ - 1), int32(0)))] * int32(bin_ > 0)
+    nudge = float64(strip * 159 % MOST_STRIPS) * (1 / MOST_STRIPS)
+    return int32(first + int32(fma(float64(sort.ends[line, bin_] - first), share, nudge)))
 
 
 @device
@@ -107,8 +108,8 @@ def _find_pieces(
 ) -> int:  # fmt: skip
     """The moves between two cuts, each a bin and a place: how many they are.
 
-    A line of `pieces` is where a strip's piece ends among them, what to add to get from there to
-    `sort.moves`, and the strip's first row.
+    Each strip's thread fills four words of `pieces`: its first row, what to add to a place among
+    these moves to get to `sort.moves`, and where its piece starts and ends among them.
     """
     thread, first_row, first, last = cuda.threadIdx.x, int32(0), int32(0), int32(0)
     if thread < stack.n_strips:
@@ -116,9 +117,8 @@ def _find_pieces(
         first = _cut(sort, stack, thread, start[0], start[1])
         last = _cut(sort, stack, thread, stop[0], stop[1])
     before, count = block_prefix_sum(board, last - first)
-    if thread < MOST_STRIPS:
-        pieces[0, thread], pieces[1, thread] = before + last - first, 2 * first_row + first - before
-        pieces[2, thread] = first_row
+    source, end = int32(2 * first_row + first - before), int32(before + last - first)
+    store4(pieces, 4 * thread, (first_row, source, before, end))
     cuda.syncthreads()
     return count
 
@@ -129,13 +129,15 @@ def _gather(sort: Sort, pieces: Array, count: int, held: Array) -> int:
     each = int32(uint32(count + cuda.blockDim.x - 1) >> cuda.ffs(cuda.blockDim.x) - 1)
     place = int32(each * (cuda.threadIdx.x & -32) + cuda.laneid)
     n_held = int32(min(each, int32(count - place + 31 >> 5)))
-    piece = _first_beyond(pieces[0], min(MOST_STRIPS, cuda.blockDim.x), place, 1)
+    piece = _first_beyond(pieces, len(pieces), place, 4)
+    first_row, source, _, end = load4(pieces, piece)
     for i in range(HELD):  # all loads come first, so that they are in flight together
         held[i, 0], held[i, 1] = 0, 0
         if i < n_held:
-            while pieces[0, piece] <= place:
-                piece = uint32(piece + 1)
-            held[i, 0], held[i, 1] = sort.moves[uint32(pieces[1, piece] + place)], pieces[2, piece]
+            while end <= place:
+                piece = uint32(piece + 4)
+                first_row, source, _, end = load4(pieces, piece)
+            held[i, 0], held[i, 1] = sort.moves[uint32(source + place)], first_row
             place = int32(place + 32)
     for i in range(HELD):
         held[i, 0], held[i, 1] = unpack_move(uint32(held[i, 0]), held[i, 1])
@@ -150,13 +152,13 @@ def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> t
     """
     n_counters, bin_bits = uint32(COUNTERS * cuda.blockDim.x), int32(sort.bin_bits)
     counters, moves, board = shared[:n_counters], shared[n_counters:], cuda.shared.array(32, int32)
-    pieces, held = cuda.shared.array((3, MOST_STRIPS), int32), cuda.local.array((HELD, 2), int32)
+    held = cuda.local.array((HELD, 2), int32)
     bin_ends, n_bins = stack.bin_starts[1:], uint32(sort.ends.shape[1])
     low = _first_beyond(bin_ends, n_bins, start, 1)
     stop = min(int32(stop), stack.bin_starts[min(uint32(low + (n_counters >> bin_bits)), n_bins)])
     high = _first_beyond(bin_ends, n_bins, stop - 1, 1)
-    n_moves = _find_pieces(sort, stack, (low, start), (high, stop), pieces, board)
-    n_held = _gather(sort, pieces, n_moves, held)
+    n_moves = _find_pieces(sort, stack, (low, start), (high, stop), counters, board)
+    n_held = _gather(sort, counters, n_moves, held)
     first_label, n_labels = int32(low << bin_bits), uint32(high + 1 - low << bin_bits)
     copy_bits = int32(min(5, 31 - cuda.clz(uint32(n_counters // n_labels))))
     own = int32((cuda.laneid >> 5 - copy_bits) - (first_label << copy_bits))
@@ -168,6 +170,9 @@ def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> t
     scan_counters(counters, board)
     for i in range(HELD):
         if i < n_held:
-            moves[uint32(cuda.atomic.add(counters, uint32(held[i, 1]), 1))] = held[i, 0]
+            held[i, 1] = cuda.atomic.add(counters, uint32(held[i, 1]), 1)
+    for i in range(HELD):
+        if i < n_held:
+            moves[uint32(held[i, 1])] = held[i, 0]
     cuda.syncthreads()
     return Part(moves, n_moves, counters, first_label, copy_bits), stop

@@ -18,13 +18,14 @@ from flashkm_numba.gpu.kernels.totals import (
     Desk,
     Sums,
     add_term,
+    expect_flush,
     flush_table,
     flusher,
     set_magics,
 )
 from flashkm_numba.gpu.kernels.warp import team_mask
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.ptx import load4, rows_of
+from flashkm_numba.gpu.ptx import load4, prefetch, rows_of
 from flashkm_numba.interface import Array
 
 _BOARD_WORDS = 8
@@ -113,6 +114,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
             if place == end:
                 label, end = segment_at(part, place)
                 end = min(end, last)
+                expect_flush(sums, points.shape[1], int32(base + label), quad)
             add_bundle(points, sums, desk.magics, part, place, end, quad, features, totals)
             place = min(int32(place + bundle), end)
             if place == end:
@@ -145,6 +147,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
             cuda.shared.array(COMMON_WORDS, uint32),
         )
         board, words = cuda.shared.array(0, int64), cuda.shared.array(0, int32)
+        prefetch(sums.lows, (problem, 0))
         stack = line_up(sort, share[2], share[3])
         n_moves = stack.bin_starts[sort.ends.shape[1]]
         start = int32(uint32(n_moves * rank) // n_blocks)
