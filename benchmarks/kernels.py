@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from benchmarks import workloads
 from benchmarks.race import N_ITERATIONS, OURS, best_seconds
+from flashkm_numba.gpu import plan
 
 Span = tuple[float, float, str]  # start and end in microseconds, and the profiler's name
 
@@ -61,7 +62,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("rows", nargs="+", choices=workloads.GPU)
     parser.add_argument("--dtype", default="float16", choices=["float16", "float32"])
+    parser.add_argument("--mma", action="store_true", help="on Hopper, the other cards' screen")
     options = parser.parse_args()
+    if options.mma:
+        plan.hopper_screens = plan.mma_screens
     for name in options.rows:
         print_profile(name, options.dtype)
 

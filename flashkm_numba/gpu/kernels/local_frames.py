@@ -15,7 +15,7 @@ from flashkm_numba.exact import product
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device, entry, per_row, reader, specialized
 from flashkm_numba.gpu.kernels.frame import Frame
-from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_argmin, warp_prefix_sum
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_prefix_sum, warp_sum
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
@@ -54,16 +54,18 @@ def pivots_kernel(dtype: str) -> Any:
 
 @cuda.jit
 def join_frames(centers: Array, cluster_sizes: Array, origins: Array, members: Members) -> None:
-    """A warp a center, and a lane a frame."""
-    center, own = cuda.grid(1) >> 5, cuda.laneid
+    """A warp a center."""
+    center, least, nearest = cuda.grid(1) >> 5, math.inf, 0
     if center >= len(centers):
         return
-    distance = 0.0 if own < len(origins) else math.inf
-    for feature in range(centers.shape[1] if own < len(origins) else 0):
-        gap = float64(centers[center, feature]) - origins[own, feature]
-        distance += gap * gap
-    nearest = warp_argmin(distance if own else distance / _NEARER, int32(own))[1]
-    if own == 0:
+    for own in range(len(origins)):
+        distance = 0.0
+        for feature in range(cuda.laneid, centers.shape[1], 32):
+            gap = float64(centers[center, feature]) - origins[own, feature]
+            distance += gap * gap
+        distance = warp_sum(distance) * (_NEARER if own else 1.0)
+        least, nearest = min(least, distance), own if distance < least else nearest
+    if cuda.laneid == 0:
         members.of_centers[center] = nearest
         cuda.atomic.add(members.sizes, nearest, int32(cluster_sizes[center]))
 

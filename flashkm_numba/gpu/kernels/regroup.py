@@ -12,6 +12,7 @@ from numba import float64, int32, uint32
 from flashkm_numba.bits import fma
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
+from flashkm_numba.gpu.kernels.parts import SEGMENT, Part, first_beyond, weigh
 from flashkm_numba.gpu.kernels.sort import (
     COUNTERS,
     LOOKS,
@@ -23,7 +24,7 @@ from flashkm_numba.gpu.kernels.sort import (
 )
 from flashkm_numba.gpu.kernels.warp import block_prefix_sum
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.ptx import load4, prefetch, store4
+from flashkm_numba.gpu.ptx import load4, store4
 from flashkm_numba.interface import Array
 
 HELD = 2 * LOOKS  # moves for each thread; a block has half the threads of one that sorts strips
@@ -36,35 +37,6 @@ class Stack(NamedTuple):
     first_strip: int
     n_strips: int
     bin_starts: Array  # shared int32 [bins + 1]: where each bin starts in the line
-
-
-class Part(NamedTuple):
-    """Its arrays are in shared memory."""
-
-    moves: Array  # see `sort.unpack_move`
-    n_moves: int
-    ends: Array  # of each counter's moves
-    first_label: int
-    copy_bits: int  # a label has 2 ** this many counters
-
-
-@device
-def _first_beyond(ends: Array, count: int, place: int, finest: int) -> int:
-    """A binary search among a power of two of ascending ends, down to a multiple of `finest`."""
-    found, step = uint32(0), uint32(uint32(count) >> 1)
-    while step >= uint32(finest):
-        found = uint32(found + step if ends[uint32(found + step - 1)] <= int32(place) else found)
-        step = uint32(step >> 1)
-    return found
-
-
-@device
-def segment_at(part: Part, place: int) -> tuple[int, int]:
-    """The label of the move at this place, and where that label's moves end."""
-    copies = uint32(1 << part.copy_bits)
-    counter = _first_beyond(part.ends, len(part.ends), place, copies)
-    label = int32(part.first_label + (counter >> part.copy_bits))
-    return label, part.ends[uint32(counter + copies - 1)]
 
 
 @device
@@ -80,12 +52,33 @@ def line_up(sort: Sort, first_strip: int, n_strips: int) -> Stack:
             for j in range(4):
                 sums[j] += ends[j] if at < end else int32(0)
             at = uint32(at + 4 * cuda.blockDim.x)
-    prefetch(sort.strips, uint32(first_strip + min(cuda.threadIdx.x, n_strips - 1)))
     clear(bin_starts, n_bins + 1)
     for j in range(4):
         cuda.atomic.add(bin_starts, uint32((4 * cuda.threadIdx.x & n_bins - 1) + j + 1), sums[j])
     cuda.syncthreads()
     return Stack(first_strip, n_strips, bin_starts)
+
+
+@device
+def share_of(sort: Sort, stack: Stack, rank: int, n_blocks: int) -> tuple[int, int]:
+    """Where one block's share of the line starts and ends.
+
+    Each bin counts for its segments too, or the many small clusters beside a huge one would all
+    fall to one block.
+    """
+    n_bins, starts = uint32(sort.ends.shape[1]), stack.bin_starts
+    loads, cuts = cuda.shared.array(_MOST_BIN_STARTS, int32), cuda.local.array(2, int32)
+    extra = int32(min(SEGMENT << sort.bin_bits, uint32(starts[n_bins]) // uint32(4 * n_bins)))
+    if cuda.threadIdx.x < n_bins:
+        loads[cuda.threadIdx.x] = starts[cuda.threadIdx.x + 1] + (cuda.threadIdx.x + 1) * extra
+    cuda.syncthreads()
+    for i in range(2):
+        load = int32(uint32(loads[uint32(n_bins - 1)] * (rank + i)) // uint32(n_blocks))
+        bin_ = first_beyond(loads, n_bins, load, 1)
+        end = starts[uint32(bin_ + 1)]
+        size, left = float64(end - starts[bin_]), float64(loads[bin_] - load)
+        cuts[i] = end - int32(size * left / max(size + extra, 1.0))
+    return cuts[0], cuts[1]
 
 
 @device
@@ -129,7 +122,7 @@ def _gather(sort: Sort, pieces: Array, count: int, held: Array) -> int:
     each = int32(uint32(count + cuda.blockDim.x - 1) >> cuda.ffs(cuda.blockDim.x) - 1)
     place = int32(each * (cuda.threadIdx.x & -32) + cuda.laneid)
     n_held = int32(min(each, int32(count - place + 31 >> 5)))
-    piece = _first_beyond(pieces, len(pieces), place, 4)
+    piece = first_beyond(pieces, len(pieces), place, 4)
     first_row, source, _, end = load4(pieces, piece)
     for i in range(HELD):  # all loads come first, so that they are in flight together
         held[i, 0], held[i, 1] = 0, 0
@@ -151,12 +144,13 @@ def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> t
     It has `stop - start` moves, give or take one a strip, and the threads must hold them all.
     """
     n_counters, bin_bits = uint32(COUNTERS * cuda.blockDim.x), int32(sort.bin_bits)
-    counters, moves, board = shared[:n_counters], shared[n_counters:], cuda.shared.array(32, int32)
+    counters, loads = shared[:n_counters], shared[n_counters : 2 * n_counters]
+    moves, board = shared[2 * n_counters :], cuda.shared.array(32, int32)
     held = cuda.local.array((HELD, 2), int32)
     bin_ends, n_bins = stack.bin_starts[1:], uint32(sort.ends.shape[1])
-    low = _first_beyond(bin_ends, n_bins, start, 1)
+    low = first_beyond(bin_ends, n_bins, start, 1)
     stop = min(int32(stop), stack.bin_starts[min(uint32(low + (n_counters >> bin_bits)), n_bins)])
-    high = _first_beyond(bin_ends, n_bins, stop - 1, 1)
+    high = first_beyond(bin_ends, n_bins, stop - 1, 1)
     n_moves = _find_pieces(sort, stack, (low, start), (high, stop), counters, board)
     n_held = _gather(sort, counters, n_moves, held)
     first_label, n_labels = int32(low << bin_bits), uint32(high + 1 - low << bin_bits)
@@ -174,5 +168,6 @@ def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> t
     for i in range(HELD):
         if i < n_held:
             moves[uint32(held[i, 1])] = held[i, 0]
-    cuda.syncthreads()
-    return Part(moves, n_moves, counters, first_label, copy_bits), stop
+    part = Part(moves, n_moves, counters, loads, first_label, copy_bits)
+    weigh(part, board)
+    return part, stop

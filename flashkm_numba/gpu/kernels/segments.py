@@ -8,7 +8,8 @@ from flashkm_numba.bits import bits_float64, float64_bits
 from flashkm_numba.exact import product
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import Storage, device, per_row, specialized, widener
-from flashkm_numba.gpu.kernels.regroup import HELD, Part, line_up, regroup, segment_at
+from flashkm_numba.gpu.kernels.parts import Part, run_of, segment_at
+from flashkm_numba.gpu.kernels.regroup import HELD, line_up, regroup, share_of
 from flashkm_numba.gpu.kernels.sort import COUNTERS, Sort
 from flashkm_numba.gpu.kernels.totals import (
     COMMON_WORDS,
@@ -18,18 +19,17 @@ from flashkm_numba.gpu.kernels.totals import (
     Desk,
     Sums,
     add_term,
-    expect_flush,
     flush_table,
     flusher,
     set_magics,
 )
 from flashkm_numba.gpu.kernels.warp import team_mask
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.ptx import load4, prefetch, rows_of
+from flashkm_numba.gpu.ptx import load4, rows_of
 from flashkm_numba.interface import Array
 
 _BOARD_WORDS = 8
-SUMMING_WORDS = _BOARD_WORDS + COUNTERS + HELD  # of shared memory for each thread
+SUMMING_WORDS = _BOARD_WORDS + 2 * COUNTERS + HELD  # of shared memory for each thread
 
 
 @device
@@ -54,7 +54,7 @@ def _run_width(n_features: int) -> int:
 
 @specialized
 def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int) -> Any:
-    """A block sorts a part of the moves, and cuts it into equal *runs*, so skew costs nothing.
+    """A block sorts a part of the moves, and cuts it into *runs* of equal work, whatever the skew.
 
     A thread takes four features of a run, a `bundle` of moves at a time, and its neighbors take the
     other features. The first team of a run also takes its weights. Unless the rows are `scaled`,
@@ -114,7 +114,6 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
             if place == end:
                 label, end = segment_at(part, place)
                 end = min(end, last)
-                expect_flush(sums, points.shape[1], int32(base + label), quad)
             add_bundle(points, sums, desk.magics, part, place, end, quad, features, totals)
             place = min(int32(place + bundle), end)
             if place == end:
@@ -125,8 +124,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
         width, features = _run_width(points.shape[1]), cuda.local.array(4, uint32)
         n_runs = uint32(cuda.blockDim.x) // width
         run, member = divmod(uint32(cuda.threadIdx.x), width)
-        first = int32(uint32(part.n_moves * run) // n_runs)
-        last = int32(uint32(part.n_moves * (run + 1)) // n_runs)
+        first, last = run_of(part, run, n_runs)
         turn = uint32(0)  # its first feature
         while run < n_runs and turn < points.shape[1]:
             for j in range(4):
@@ -141,21 +139,18 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
     def sum_segments(points: Array, shares: Array, sort: Sort, sums: Sums) -> None:
         """See `schedule.shares`. A block takes its share of the line in as few parts as it can."""
         share = shares[cuda.blockIdx.x]
-        problem, base, rank, n_blocks = share[0], share[1], share[4], uint32(share[5])
+        problem, base = share[0], share[1]
         magics, table = (
             cuda.shared.array((2, most_limbs), float64),
             cuda.shared.array(COMMON_WORDS, uint32),
         )
         board, words = cuda.shared.array(0, int64), cuda.shared.array(0, int32)
-        prefetch(sums.lows, (problem, 0))
-        stack = line_up(sort, share[2], share[3])
-        n_moves = stack.bin_starts[sort.ends.shape[1]]
-        start = int32(uint32(n_moves * rank) // n_blocks)
-        end = int32(uint32(n_moves * (rank + 1)) // n_blocks)
-        if start == end:
-            return
         if cuda.threadIdx.x == cuda.blockDim.x - 1:
             set_magics(magics, sums, problem)
+        stack = line_up(sort, share[2], share[3])
+        if stack.bin_starts[sort.ends.shape[1]] == 0:
+            return
+        start, end = share_of(sort, stack, share[4], share[5])
         clear(table, COMMON_WORDS)
         points = rows_of(points, problem)
         pitch = sums.n_limbs * (points.shape[1] + 1)

@@ -10,7 +10,6 @@ from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.kernels.warp import team_mask
 from flashkm_numba.gpu.kernels.wide import add_wide, read_wide
-from flashkm_numba.gpu.ptx import prefetch
 from flashkm_numba.interface import Array
 
 TEAM = 8  # lanes that flush together
@@ -56,16 +55,6 @@ def add_term(term: float, magics: Array, totals: Array) -> None:
         totals[limb] += digit
         term -= digit
     totals[0] += term
-
-
-@device
-def expect_flush(sums: Sums, n_features: int, cluster: int, quad: int) -> None:
-    """Atomics that miss the L2 cache hold up the loads behind them, so fetch these four sums."""
-    first = uint64(uint32(cluster)) * uint32(sums.n_limbs * (n_features + 1))
-    index = uint32(min(4 * quad + 3, n_features))
-    while index < sums.n_limbs * (n_features + 1):
-        prefetch(sums.limbs, first + index)
-        index = uint32(index + n_features + 1)
 
 
 @device
