@@ -27,7 +27,7 @@ from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import load4, store4
 from flashkm_numba.interface import Array
 
-HELD = 2 * LOOKS  # moves for each thread; a block has half the threads of one that sorts strips
+HELD = 2 * LOOKS + 4  # for each thread: a whole strip's worth, with half its threads, and some more
 MOST_STRIPS = 256  # in a stack; there must also be a thread for each
 _MOST_BIN_STARTS = 1024 // THREADS_A_BIN + 1
 _AHEAD = 9  # strips whose ends a thread has in flight
