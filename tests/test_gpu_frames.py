@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from flashkm_numba import lloyd, rules
-from flashkm_numba.gpu import plan
+from flashkm_numba import KMeans, lloyd, rules
+from flashkm_numba.gpu import plan, tending
 from flashkm_numba.gpu.kernels.doubts import N_DOUBTS, N_HARD
 from flashkm_numba.gpu.tending import Tactics
+from flashkm_numba.gpu.tiles import Screen
 from reference import datasets, oracle
 from tests.gpu_labeling import EMULATED, REAL, close_calls, opened, prepare
 
@@ -46,7 +47,7 @@ def before_and_after(name, points, centers, n_frames, metric="euclidean"):
     ("dtype", "metric"), [("f4", "euclidean"), ("f8", "euclidean"), ("f4", "cosine")]
 )
 def test_tight_groups_get_a_frame_each(name, dtype, metric):
-    n_points, n_features = (90, 6) if name in EMULATED else (20_001, 70)
+    n_points, n_features = (90, 6) if name in EMULATED else (6001, 70)
     points = far_apart(n_points, n_features, dtype, spread=0.03)
     centers = points[: n_points // 9]
     if metric == "cosine":
@@ -73,6 +74,38 @@ def test_pivots_may_be_wild_or_the_same_row(name):
     points[10], points[30:] = datasets.MISSING, points[30]
     points[3, 0] = 3e4  # within reach of the problem's own frame alone
     assert before_and_after(name, points, points[8:32:2], 5)[1] < len(points)
+
+
+@pytest.mark.parametrize("name", SCREENS)
+def test_a_wide_cloud_far_out_keeps_to_the_frame_that_reaches_it(name):
+    points = datasets.gaussian(80, 5)
+    points[[10, 11, 12]] = 4e4 + 3e3 * points[[10, 11, 12]]  # the first is a pivot
+    before, after = before_and_after(name, points, points[8:14], 5)
+    assert after <= before
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "dot"])
+def test_frames_go_with_weights_empty_clusters_and_a_stand_in(gpu_target, metric, monkeypatch):
+    revised, counts = tending.revised, []
+
+    def counted(*arguments):
+        counts.append((tactics := revised(*arguments)).n_frames)
+        return tactics
+
+    monkeypatch.setattr(tending, "revised", counted)
+    monkeypatch.setattr(tending, "_framing_saves", lambda *_: 1.0)
+    monkeypatch.setattr(tending, "LOOKS", (1,))
+    monkeypatch.setattr(plan, "worth_a_look", lambda *_: True)
+    monkeypatch.setattr(plan, "count_frames", lambda *_: 4)
+    monkeypatch.setattr(plan, "stand_in", lambda _, device: plan.direct_kernels(4, device)[0])
+    monkeypatch.setattr(plan, "microseconds", lambda kernel, *_: not isinstance(kernel, Screen))
+    points = far_apart(gpu_target.size(5000, 60), 4)
+    weights, init = np.linspace(0, 3, len(points)), points[[1, 1, 1, 2, 3, 4, 5]]
+    settings = {"init": init, "metric": metric, "max_iter": 3, "tol": 0}
+    model = gpu_target.fit(points, weights=weights, **settings)
+    on_cpu = KMeans(len(init), device="cpu", **settings).fit(points, sample_weight=weights)
+    assert_array_equal(model.cluster_centers_, on_cpu.cluster_centers_)
+    assert counts[0] == 4
 
 
 @pytest.mark.parametrize("name", [EMULATED[-1], REAL[-1]])

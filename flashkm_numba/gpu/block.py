@@ -90,7 +90,7 @@ class GpuBlock:
     def _new_program(self, model: Model) -> Program:
         if fresh := self._labels is None:
             self._labels = self.runtime.xp.empty(self.n_rows, np.int32)
-        blinding, n_frames, orders = self._tactics
+        blinding, n_frames, orders, _ = self._tactics
         inputs = [*self._rows(model.metric), model.centers, self._labels]
         if model.grid.n_limbs:
             inputs += model.progress, model.sums, lows_of(self.runtime, model)
@@ -181,7 +181,7 @@ class GpuBlock:
             nonlocal replay, n_steps
             if n_steps in looks and self.tend(n_steps):
                 replay = self.runtime.replayable(step)
-                if self._tactics.n_frames > 1:  # they may leave the screen blinded
+                if self._tactics.on_trial:
                     looks.add(n_steps + 1)
             replay()
             n_steps += 1

@@ -43,7 +43,7 @@ def _choose_frames(rows: Rows, n_frames: int, centers: Slot, labels: Slot) -> tu
         call(pivots, n_frames, 32 * 4, rows.points, rows.count, whole, frames),
         call(
             join_frames, plan.ceil_div(n_centers, 4), 32 * 4,
-            centers, cluster_sizes, frames.shifts, members,
+            centers, cluster_sizes, frames, members,
         ),
     )  # fmt: skip
     return frames, members

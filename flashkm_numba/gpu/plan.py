@@ -26,7 +26,7 @@ _MOST_SCANNED_ROWS = 16
 _MOST_MAPPED_CLUSTERS = 1 << 16  # a cell lists its labels as uint16
 _NARROW_PANEL = 64
 _MOST_SKIPPING_BYTES, _MOST_FRAMING_BYTES = 1 << 28, 1 << 27
-_FEWEST_FRAMES, _MOST_FRAMES, _ROWS_A_FRAME = 4, 16, 8192
+_FEWEST_FRAMES, _MOST_FRAMES, _ROWS_A_FRAME = 4, 16, 1 << 15
 _STAND_IN_MICROSECONDS = 8  # for its launches
 _LONG_FIT = 40  # iterations
 _SORT_ATOMICS = 1 << 16  # in shared memory on each multiprocessor; a sort costs as much
@@ -201,7 +201,8 @@ def worth_a_look(work: Work, device: Device) -> bool:
 def most_frames(n_rows: int, n_features: int, n_clusters: int) -> tuple[int, int]:
     """How many local frames these rows repay, as each rounds all centers, and their bytes."""
     each = (n_clusters + MOST_PADDING) * (n_features * 17 // 8 + 150) + MOST_PADDING * 160
-    count = min(_MOST_FRAMES, n_rows // _ROWS_A_FRAME, _MOST_FRAMING_BYTES // each)
+    wanted = _FEWEST_FRAMES - 1 + n_rows // _ROWS_A_FRAME
+    count = min(_MOST_FRAMES, wanted, _MOST_FRAMING_BYTES // each)
     return (count, (count - 1) * each) if count >= _FEWEST_FRAMES else (1, 0)
 
 

@@ -15,18 +15,23 @@ _HARD_ROW = 30  # costs about as much as so many doubts
 
 
 class Tactics(NamedTuple):
-    """What a fit has learned from its data. At most one differs from its default."""
+    """What a fit has learned from its data. At most one of the first three is set."""
 
     blinding: bool = False  # see `costs.Work`
     n_frames: int = 1  # see `kernels.local_frames`
     orders: skipping.Orders | None = None
+    on_trial: bool = False  # the frames may leave the screen blinded, so look again at once
 
 
 def revised(
     tactics: Tactics, program: Program, model: Model, rows: tuple[Array, ...], labels: Array,
     n_done: int,
 ) -> Tactics:  # fmt: skip
-    """The same `tactics` or better ones, after a program of `sweep.sweeps` has swept these rows."""
+    """The same `tactics` or better ones, after a program of `sweep.sweeps` has swept these rows.
+
+    A plain screen takes skipping or local frames, whichever saves more, and keeps to that. A
+    blinded one takes local frames if it has none and they would help, or else the direct kernel.
+    """
     n_left = max(1, min(model.max_iter - n_done, 5 * n_done))  # a guess
     blinded, saving = False, 0.0
     if program.parts.worth_a_look:
@@ -43,7 +48,7 @@ def revised(
         if orders := skipping.orders(program, model, rows[0], labels, n_left, max(saving, 0)):
             return Tactics(orders=orders)
     if saving > 0:
-        return Tactics(n_frames=plan.count_frames(work, program.runtime.device))
+        return Tactics(n_frames=plan.count_frames(work, program.runtime.device), on_trial=blinded)
     return Tactics(blinding=True) if blinded else tactics
 
 

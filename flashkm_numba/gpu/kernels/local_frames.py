@@ -14,7 +14,8 @@ from flashkm_numba.bits import bits_float64, float64_bits
 from flashkm_numba.exact import product
 from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device, entry, per_row, reader, specialized
-from flashkm_numba.gpu.kernels.frame import Frame
+from flashkm_numba.gpu.kernels.frame import Frame, frame_scale
+from flashkm_numba.gpu.kernels.pack import REACH
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_prefix_sum, warp_sum
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
@@ -42,7 +43,7 @@ def pivots_kernel(dtype: str) -> Any:
         row = (2 * own - 1) * n_rows // (2 * cuda.gridDim.x - 2)
         for feature in range(cuda.threadIdx.x, rows.shape[1], cuda.blockDim.x):
             shift = whole.shifts[0, feature]
-            if own:
+            if own:  # a row and not a mean: `pack_rows` needs float32 shifts for plain rows
                 shift = product(read(rows, row, feature), per_row(whole.inverse_lengths, row))
             frames.shifts[own, feature] = shift
         if cuda.threadIdx.x < 2:
@@ -53,17 +54,20 @@ def pivots_kernel(dtype: str) -> Any:
 
 
 @cuda.jit
-def join_frames(centers: Array, cluster_sizes: Array, origins: Array, members: Members) -> None:
+def join_frames(centers: Array, cluster_sizes: Array, frames: Frame, members: Members) -> None:
     """A warp a center."""
     center, least, nearest = cuda.grid(1) >> 5, math.inf, 0
     if center >= len(centers):
         return
-    for own in range(len(origins)):
+    for own in range(len(frames.shifts)):
         distance = 0.0
         for feature in range(cuda.laneid, centers.shape[1], 32):
-            gap = float64(centers[center, feature]) - origins[own, feature]
+            gap = float64(centers[center, feature]) - frames.shifts[own, feature]
             distance += gap * gap
-        distance = warp_sum(distance) * (_NEARER if own else 1.0)
+        distance = warp_sum(distance)
+        if own:  # far out in a zoomed frame, the screen would not reach the center's rows
+            in_reach = math.sqrt(distance) * frame_scale(frames, own) < REACH / 8
+            distance = _NEARER * distance if in_reach else math.inf
         least, nearest = min(least, distance), own if distance < least else nearest
     if cuda.laneid == 0:
         members.of_centers[center] = nearest

@@ -47,7 +47,7 @@ def weigh(part: Part, board: Array) -> None:
     cuda.syncthreads()
     for j in range(COUNTERS):
         after, end = int32(own + j + 1), part.ends[uint32(own + j)]
-        if after & copies - 1 == 0 and end > _end_before(part, after - copies):
+        if (after & (copies - 1)) == 0 and end > _end_before(part, after - copies):
             extra = int32(extra + SEGMENT)
         loads[j] = end + extra
     before = block_prefix_sum(board, extra)[0]

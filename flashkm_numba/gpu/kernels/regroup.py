@@ -29,7 +29,8 @@ from flashkm_numba.interface import Array
 
 HELD = 2 * LOOKS + 4  # for each thread: a whole strip's worth, with half its threads, and some more
 MOST_STRIPS = 256  # in a stack; there must also be a thread for each
-_MOST_BIN_STARTS = 1024 // THREADS_A_BIN + 1
+_MOST_BIN_STARTS = 1024 // THREADS_A_BIN + 4  # one more, in whole vectors
+_SCATTER = 159  # the golden section of `MOST_STRIPS`, whose multiples spread evenly
 _AHEAD = 9  # strips whose ends a thread has in flight
 
 
@@ -54,7 +55,9 @@ def line_up(sort: Sort, first_strip: int, n_strips: int) -> Stack:
             at = uint32(at + 4 * cuda.blockDim.x)
     clear(bin_starts, n_bins + 1)
     for j in range(4):
-        cuda.atomic.add(bin_starts, uint32((4 * cuda.threadIdx.x & n_bins - 1) + j + 1), sums[j])
+        cuda.atomic.add(
+            bin_starts, uint32(((4 * cuda.threadIdx.x) & (n_bins - 1)) + j + 1), sums[j]
+        )
     cuda.syncthreads()
     return Stack(first_strip, n_strips, bin_starts)
 
@@ -68,7 +71,9 @@ def share_of(sort: Sort, stack: Stack, rank: int, n_blocks: int) -> tuple[int, i
     """
     n_bins, starts = uint32(sort.ends.shape[1]), stack.bin_starts
     loads, cuts = cuda.shared.array(_MOST_BIN_STARTS, int32), cuda.local.array(2, int32)
-    extra = int32(min(SEGMENT << sort.bin_bits, uint32(starts[n_bins]) // uint32(4 * n_bins)))
+    extra = min(
+        int32(SEGMENT << sort.bin_bits), int32(uint32(starts[n_bins]) // uint32(4 * n_bins))
+    )
     if cuda.threadIdx.x < n_bins:
         loads[cuda.threadIdx.x] = starts[cuda.threadIdx.x + 1] + (cuda.threadIdx.x + 1) * extra
     cuda.syncthreads()
@@ -85,12 +90,12 @@ def share_of(sort: Sort, stack: Stack, rank: int, n_blocks: int) -> tuple[int, i
 def _cut(sort: Sort, stack: Stack, strip: int, bin_: int, place: int) -> int:
     """Where a place in the line cuts this strip: at the same share of that bin.
 
-    Strips round at different shares, which a large odd step scatters, so that their errors cancel.
+    Strips round at different shares, so that their errors cancel.
     """
     line, start = uint32(stack.first_strip + strip), stack.bin_starts[bin_]
     share = float64(place - start) / float64(stack.bin_starts[uint32(bin_ + 1)] - start)
     first = sort.ends[line, uint32(max(int32(bin_ - 1), int32(0)))] * int32(bin_ > 0)
-    nudge = float64(strip * 159 % MOST_STRIPS) * (1 / MOST_STRIPS)
+    nudge = float64(strip * _SCATTER % MOST_STRIPS) * (1 / MOST_STRIPS)
     return int32(first + int32(fma(float64(sort.ends[line, bin_] - first), share, nudge)))
 
 
@@ -117,24 +122,44 @@ def _find_pieces(
 
 
 @device
-def _gather(sort: Sort, pieces: Array, count: int, held: Array) -> int:
+def _gather(sort: Sort, pieces: Array, count: int, moves: Array, labels: Array) -> int:
     """Warps take equal runs of the moves, with their labels: how many this thread holds."""
-    each = int32(uint32(count + cuda.blockDim.x - 1) >> cuda.ffs(cuda.blockDim.x) - 1)
+    words, first_rows = cuda.local.array(HELD, uint32), cuda.local.array(HELD, int32)
+    each = int32(uint32(count + cuda.blockDim.x - 1) // uint32(cuda.blockDim.x))
     place = int32(each * (cuda.threadIdx.x & -32) + cuda.laneid)
-    n_held = int32(min(each, int32(count - place + 31 >> 5)))
+    n_held = int32(min(each, int32((count - place + 31) >> 5)))
     piece = first_beyond(pieces, len(pieces), place, 4)
     first_row, source, _, end = load4(pieces, piece)
     for i in range(HELD):  # all loads come first, so that they are in flight together
-        held[i, 0], held[i, 1] = 0, 0
+        words[i], first_rows[i] = 0, 0
         if i < n_held:
             while end <= place:
                 piece = uint32(piece + 4)
                 first_row, source, _, end = load4(pieces, piece)
-            held[i, 0], held[i, 1] = sort.moves[uint32(source + place)], first_row
+            words[i], first_rows[i] = sort.moves[uint32(source + place)], first_row
             place = int32(place + 32)
     for i in range(HELD):
-        held[i, 0], held[i, 1] = unpack_move(uint32(held[i, 0]), held[i, 1])
+        moves[i], labels[i] = unpack_move(words[i], first_rows[i])
     return n_held
+
+
+@device
+def _sort_held(part: Part, moves: Array, labels: Array, n_held: int, board: Array) -> None:
+    """Once every move has taken its place, the counters show where their moves end."""
+    counters, places = cuda.local.array(HELD, uint32), cuda.local.array(HELD, uint32)
+    copies = int32(1 << part.copy_bits)
+    own = int32((cuda.laneid >> (5 - part.copy_bits)) - part.first_label * copies)
+    clear_counters(part.ends)
+    for i in range(HELD):
+        counters[i] = labels[i] * copies + own
+        if i < n_held:
+            cuda.atomic.add(part.ends, counters[i], 1)
+    scan_counters(part.ends, board)
+    for i in range(HELD):
+        places[i] = cuda.atomic.add(part.ends, counters[i], 1) if i < n_held else int32(0)
+    for i in range(HELD):
+        if i < n_held:
+            part.moves[places[i]] = moves[i]
 
 
 @device
@@ -144,30 +169,23 @@ def regroup(sort: Sort, stack: Stack, start: int, stop: int, shared: Array) -> t
     It has `stop - start` moves, give or take one a strip, and the threads must hold them all.
     """
     n_counters, bin_bits = uint32(COUNTERS * cuda.blockDim.x), int32(sort.bin_bits)
-    counters, loads = shared[:n_counters], shared[n_counters : 2 * n_counters]
-    moves, board = shared[2 * n_counters :], cuda.shared.array(32, int32)
-    held = cuda.local.array((HELD, 2), int32)
     bin_ends, n_bins = stack.bin_starts[1:], uint32(sort.ends.shape[1])
     low = first_beyond(bin_ends, n_bins, start, 1)
     stop = min(int32(stop), stack.bin_starts[min(uint32(low + (n_counters >> bin_bits)), n_bins)])
     high = first_beyond(bin_ends, n_bins, stop - 1, 1)
-    n_moves = _find_pieces(sort, stack, (low, start), (high, stop), counters, board)
-    n_held = _gather(sort, counters, n_moves, held)
-    first_label, n_labels = int32(low << bin_bits), uint32(high + 1 - low << bin_bits)
-    copy_bits = int32(min(5, 31 - cuda.clz(uint32(n_counters // n_labels))))
-    own = int32((cuda.laneid >> 5 - copy_bits) - (first_label << copy_bits))
-    clear_counters(counters)
-    for i in range(HELD):
-        held[i, 1] = int32(held[i, 1] * int32(1 << copy_bits) + own)
-        if i < n_held:
-            cuda.atomic.add(counters, uint32(held[i, 1]), 1)
-    scan_counters(counters, board)
-    for i in range(HELD):
-        if i < n_held:
-            held[i, 1] = cuda.atomic.add(counters, uint32(held[i, 1]), 1)
-    for i in range(HELD):
-        if i < n_held:
-            moves[uint32(held[i, 1])] = held[i, 0]
-    part = Part(moves, n_moves, counters, loads, first_label, copy_bits)
+    moves, labels = cuda.local.array(HELD, int32), cuda.local.array(HELD, int32)
+    pieces, board = shared[:n_counters], cuda.shared.array(32, int32)
+    n_moves = _find_pieces(sort, stack, (low, start), (high, stop), pieces, board)
+    n_held = _gather(sort, pieces, n_moves, moves, labels)
+    n_labels = uint32((high + 1 - low) << bin_bits)
+    part = Part(
+        shared[2 * n_counters :],
+        n_moves,
+        shared[:n_counters],  # the pieces are done with
+        shared[n_counters : 2 * n_counters],
+        int32(low << bin_bits),
+        int32(min(5, 31 - cuda.clz(uint32(n_counters // n_labels)))),
+    )
+    _sort_held(part, moves, labels, n_held, board)
     weigh(part, board)
     return part, stop

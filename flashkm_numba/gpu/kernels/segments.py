@@ -40,7 +40,12 @@ def _row_of(move: int) -> int:
 @device
 def _signed(value: float, move: int) -> float:
     """The value with the move's sign bit added to its own."""
-    return bits_float64(float64_bits(value) ^ int64(move >> 31) << 63)
+    return bits_float64(float64_bits(value) ^ (int64(move >> 31) << 63))
+
+
+@device
+def _share(line: Array) -> tuple[int, ...]:
+    return line[0], line[1], line[2], line[3], line[4], line[5]
 
 
 @device
@@ -138,8 +143,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
     @cuda.jit(launch_bounds=(512, 1))
     def sum_segments(points: Array, shares: Array, sort: Sort, sums: Sums) -> None:
         """See `schedule.shares`. A block takes its share of the line in as few parts as it can."""
-        share = shares[cuda.blockIdx.x]
-        problem, base = share[0], share[1]
+        problem, base, first_strip, n_strips, rank, n_blocks = _share(shares[cuda.blockIdx.x])
         magics, table = (
             cuda.shared.array((2, most_limbs), float64),
             cuda.shared.array(COMMON_WORDS, uint32),
@@ -147,10 +151,10 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
         board, words = cuda.shared.array(0, int64), cuda.shared.array(0, int32)
         if cuda.threadIdx.x == cuda.blockDim.x - 1:
             set_magics(magics, sums, problem)
-        stack = line_up(sort, share[2], share[3])
+        stack = line_up(sort, first_strip, n_strips)
         if stack.bin_starts[sort.ends.shape[1]] == 0:
             return
-        start, end = share_of(sort, stack, share[4], share[5])
+        start, end = share_of(sort, stack, rank, n_blocks)
         clear(table, COMMON_WORDS)
         points = rows_of(points, problem)
         pitch = sums.n_limbs * (points.shape[1] + 1)

@@ -71,17 +71,14 @@ def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
         doubt, n_doubts = uint32(cuda.grid(1) // team), doubts.counts[N_RECHECKS] * tile_rows
         while doubt < n_doubts:
             recheck, place = divmod(doubt, uint32(tile_rows))
-            problem, first, n_rows = find_recheck(doubts, recheck, tile_rows)
+            frame, first, n_rows = find_recheck(doubts, recheck, tile_rows)
             listed = doubt * uint32(room)
             doubt = uint32(doubt + cuda.gridsize(1) // team)
             if place >= n_rows:
                 continue
             at = uint32(first + place)
             row, n_found = row_at(order, doubts.queue[at, 0]), doubts.queue[at, 2]
-            first_place, problem = (
-                batch.panel_starts[uint32(problem)] * width,
-                owner(batch, problem),
-            )
+            problem, first_place = owner(batch, frame), batch.panel_starts[uint32(frame)] * width
             if n_found > room:
                 if member == 0:
                     add_hard_row(hard, problem, row)

@@ -23,9 +23,10 @@ COUNTERS = 4  # for each thread
 THREADS_A_BIN = 32 // COUNTERS
 SORTING_WORDS = COUNTERS + 2 * LOOKS  # of shared memory for each thread
 
-# A move is one word: its label, whether it is outward, and its row within the strip.
+# A move is one word. From the top:  | label: 18 | outward: 1 | row within the strip: 13 |
 _ROW_BITS = 13
-MOST_SORTED_CLUSTERS = 1 << 31 - _ROW_BITS
+_OUTWARD, _LABEL_SHIFT = 1 << _ROW_BITS, _ROW_BITS + 1
+MOST_SORTED_CLUSTERS = 1 << (32 - _LABEL_SHIFT)
 
 
 class Sort(NamedTuple):
@@ -39,8 +40,8 @@ class Sort(NamedTuple):
 @device
 def unpack_move(word: int, first_row: int) -> tuple[int, int]:
     """The move as its row, with the sign bit set if it is outward; and its label."""
-    row, outward = first_row + (word & (1 << _ROW_BITS) - 1), word << 31 - _ROW_BITS & 1 << 31
-    return int32(row - outward), int32(word >> _ROW_BITS + 1)
+    row, sign = first_row + (word & (_OUTWARD - 1)), (word & _OUTWARD) << (31 - _ROW_BITS)
+    return int32(row - sign), int32(word >> _LABEL_SHIFT)
 
 
 @device
@@ -92,8 +93,8 @@ def sort_strip(
             if labels[i, inward] >= 0:
                 counter = uint32(32 * (labels[i, inward] >> bin_bits) + cuda.laneid)
                 place = uint32(cuda.atomic.add(counters, counter, 1))
-                word = (2 * labels[i, inward] + 1 - inward << _ROW_BITS) + own + 32 * i - first_row
-                listed[place] = int32(word)
+                word = (labels[i, inward] << _LABEL_SHIFT) + (0 if inward else _OUTWARD)
+                listed[place] = int32(word + own + 32 * i - first_row)
     cuda.syncthreads()
     place, n_moves = uint32(thread), uint32(counters[COUNTERS * cuda.blockDim.x - 1])
     while place < n_moves:  # neighbors write to neighboring places

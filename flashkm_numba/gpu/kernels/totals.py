@@ -86,7 +86,7 @@ def flusher(most_limbs: int, trades: bool) -> Any:
                 cuda.syncwarp(team_mask(TEAM))
             for j in range(4):
                 if trades:
-                    digits = desk.board[uint32((own & -4 * TEAM) + (features[j] & 4 * TEAM - 1))]
+                    digits = desk.board[uint32(own - own % (4 * TEAM) + features[j] % (4 * TEAM))]
                 else:
                     digits = split(totals[j, limb], desk.magics[0, limb])[0]
                 if features[j] < uint32(n_features):
