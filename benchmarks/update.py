@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -29,8 +30,9 @@ def update_microseconds(points: Tensor, init: Tensor, n_iter: int) -> tuple[floa
     fit = partial(KMeans(len(init), init=init, max_iter=n_iter, tol=0).fit, points)
     with warnings.catch_warnings(action="ignore"):  # skewed centers leave clusters empty
         fit()
-        times = profile(fit)
-    return times["update"][-1], times["sum_segments"][-1]
+        profiles = [profile(fit) for _ in range(5)]
+    finding, adding = ([times[k][-1] for times in profiles] for k in ("update", "sum_segments"))
+    return median(finding), median(adding)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ import psutil
 if TYPE_CHECKING:
     from flashkm_numba.gpu.recipe import Call
 
-_MOST_HELPERS = 4
+_MOST_HELPERS = 6
 _FREE_BYTES_EACH = 2**31  # a helper takes a fifth of this
 _HEAD_START = 3  # kernels that this process compiles in the time that another takes to start
 
@@ -32,7 +32,7 @@ def helping(calls: list["Call"], cc: tuple[int, int]) -> Iterator[None]:
     calls = calls[_HEAD_START:][::-1]
     n_helpers = min(
         _MOST_HELPERS,
-        len(calls) // 2,
+        len(calls) - 1,
         numba.config.NUMBA_NUM_THREADS // 2 - 1,
         psutil.virtual_memory().available // _FREE_BYTES_EACH,
     )
