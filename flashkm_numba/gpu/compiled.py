@@ -127,7 +127,8 @@ def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, byte
     """Each call's entry point and cubin."""
     if not calls:
         return []
+    calls = calls[::-1]  # the update's kernels come last and take longest, so start with those
     missing = [call for call in calls if not os.path.exists(_path(call, cc))]
     with helping(missing if os.access(_folder(), os.W_OK) else [], cc):
-        done = cubins_of(calls, cc)
+        done = cubins_of(calls, cc)[::-1]
     return [(re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode(), cubin) for cubin in done]

@@ -72,12 +72,13 @@ class Costs:
         n_panels, n_padded = ceil(work.n_clusters / width), depth * ceil(work.n_features / depth)
         if resident:
             panel = busy_rows * (width + 16) * (1.4e-5 + 1e-7 * n_padded)
-            panel *= 1.1 if width == 128 and 128 < depth <= 192 else 1  # short of registers
         else:  # each panel loads the rows again, from L2 as far as they fit
             missed = max(0, 1 - self.cache_bytes / (2 * n_padded * min(self.rows, tile_rows)))
             reload = 1.9e-5 + 5.4e-5 * missed * (1 - 1 / n_panels)
             panel = hypot(tile_rows, 130) * n_padded * (reload + 2.1e-7 * width)
         tiles = self._busiest(tile_rows) * (2.8e-3 * busy_rows + n_panels * panel)
+        if width == 128 and 128 < depth <= 192:  # short of registers, above all between tiles
+            tiles *= 1.07 + 0.15 / n_panels
         read = self.rows * n_padded * 1.7 * _BYTE
         round_rows = self.rows * work.n_features * (work.itemsize + 2) * 1.3 * _BYTE / work.n_passes
         round_centers = n_padded * (0.04 + 1.1e-3 * self.problems * n_panels * width)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _MOST_HELPERS = 6
 _FREE_BYTES_EACH = 2**31  # a helper takes a fifth of this
-_HEAD_START = 3  # kernels that this process compiles in the time that another takes to start
+_HEAD_START = 2  # kernels that this process compiles in the time that another takes to start
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def helping(calls: list["Call"], cc: tuple[int, int]) -> Iterator[None]:
     calls = calls[_HEAD_START:][::-1]
     n_helpers = min(
         _MOST_HELPERS,
-        len(calls) - 1,
+        len(calls) - 2,
         numba.config.NUMBA_NUM_THREADS // 2 - 1,
         psutil.virtual_memory().available // _FREE_BYTES_EACH,
     )
