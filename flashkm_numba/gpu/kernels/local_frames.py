@@ -90,11 +90,8 @@ def cut_frames(members: Members, piece: int, pieces: Array) -> None:
     mine = end_line - count <= line < end_line
     first = int64(end - size) + (line - (end_line - count)) * piece
     if mine:
-        pieces[line, 0], pieces[line, 1], pieces[line, 2] = (
-            cuda.laneid,
-            first,
-            min(first + piece, end),
-        )
+        last = min(first + piece, end)
+        pieces[line, 0], pieces[line, 1], pieces[line, 2] = cuda.laneid, first, last
     if not cuda.any_sync(ALL_LANES, mine) and cuda.laneid < 3 and line < len(pieces):
         pieces[line, cuda.laneid] = 0
 

@@ -2,7 +2,14 @@
 
 A *stack* is a run of one problem's strips. Think of its moves as lined up bin after bin. The line
 can be cut anywhere, whatever the sizes of the clusters. A part between two cuts has a piece of
-every strip, and only a few bins between them.
+every strip, and only a few bins between them. Here a digit is a move in that bin:
+
+    strip A    0 0|1 1 1|1 2
+    strip B    0  |1    |  2 2 2
+    the line   0 0 0|1 1 1 1|1 2 2 2 2     three parts, for three blocks
+
+`line_up` finds where the bins lie in the line, `share_of` a block's stretch of it, and `regroup`
+collects and sorts the pieces.
 """
 
 from typing import NamedTuple

@@ -65,11 +65,8 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
     other features. The first team of a run also takes its weights. Unless the rows are `scaled`,
     their factors and masses are all 1.
     """
-    widen, aligned, flush = (
-        widener(storage.dtype),
-        storage.aligned,
-        flusher(most_limbs, storage.aligned),
-    )
+    widen, aligned = widener(storage.dtype), storage.aligned
+    flush = flusher(most_limbs, aligned)
 
     @device
     def load_row(points: Array, row: int, quad: int, features: Array, values: Array) -> None:
@@ -126,6 +123,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
 
     @device
     def sum_part(points: Array, sums: Sums, desk: Desk, base: int, part: Part) -> None:
+        """A run has `width` threads. `features` are the four that this one will flush."""
         width, features = _run_width(points.shape[1]), cuda.local.array(4, uint32)
         n_runs = uint32(cuda.blockDim.x) // width
         run, member = divmod(uint32(cuda.threadIdx.x), width)
@@ -144,10 +142,8 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
     def sum_segments(points: Array, shares: Array, sort: Sort, sums: Sums) -> None:
         """See `schedule.shares`. A block takes its share of the line in as few parts as it can."""
         problem, base, first_strip, n_strips, rank, n_blocks = _share(shares[cuda.blockIdx.x])
-        magics, table = (
-            cuda.shared.array((2, most_limbs), float64),
-            cuda.shared.array(COMMON_WORDS, uint32),
-        )
+        magics = cuda.shared.array((2, most_limbs), float64)
+        table = cuda.shared.array(COMMON_WORDS, uint32)
         board, words = cuda.shared.array(0, int64), cuda.shared.array(0, int32)
         if cuda.threadIdx.x == cuda.blockDim.x - 1:
             set_magics(magics, sums, problem)
