@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.race import N_ITERATIONS
 from benchmarks.workloads import Shape, sweep
 from flashkm_numba import rules
-from flashkm_numba.gpu import block, compiled, plan
+from flashkm_numba.gpu import compiled, plan, sweeper
 from flashkm_numba.gpu.costs import Work
 from flashkm_numba.gpu.recipe import Call, Recipe
 from flashkm_numba.gpu.sweep import sweeps
@@ -96,7 +96,7 @@ def compile_seconds(shape: Shape, dtype: str, candidate: Candidate, device: plan
         return 0, (shape.n_problems * n_rows, *columns), array.strides, array.dtype
 
     steps = np.arange(shape.n_problems + 1)
-    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, True, False, 1
+    facts = steps * shape.n_points, steps * shape.n_clusters, rules.EUCLIDEAN, False, 1
     points = form(shape.n_points, shape.n_features, dtype=dtype)
     centers = form(shape.n_clusters, shape.n_features, dtype="float32")
     forms = points, None, None, centers, form(shape.n_points, dtype="int32")
@@ -114,7 +114,7 @@ def time_in_turns(
     turns: dict[Candidate, list[float]] = {candidate: [] for candidate in rivals}
     for _, candidate in product(range(n_turns), turns):
         times: list[float] = []
-        with patch.object(block, "sweeps", writer(candidate)):
+        with patch.object(sweeper, "sweeps", writer(candidate)):
             while len(times) < 4 and sum(times[1:]) < 0.02:
                 start = perf_counter()
                 fit()

@@ -5,8 +5,8 @@ Neither torch nor CuPy is imported to recognize an array: whoever holds one has 
 
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -111,7 +111,7 @@ def unwrap(array: Any, kind: Kind) -> Any:
 
     if array.requires_grad or array.is_neg():
         array = array.detach().resolve_neg()
-    # A bare capsule carries no stream, and needs none inside `ordered_with`.
+    # A bare capsule carries no stream, and needs none on the `stream_of` its tensor.
     if array.dtype != torch.bfloat16:
         return cupy.from_dlpack(torch.to_dlpack(array))
     from ml_dtypes import bfloat16
@@ -187,16 +187,11 @@ class _ForeignStream:
         return 0, self.handle
 
 
-@contextmanager
-def ordered_with(kind: Kind) -> Iterator[None]:
-    """Make the GPU of `kind` current, and queue CuPy's work on the caller's current stream."""
-    import cupy
-
-    with cupy.cuda.Device(kind.gpu):
-        stream = cupy.cuda.get_current_stream()
-        if kind.library == "torch":
-            handle = sys.modules["torch"].cuda.current_stream(kind.gpu).cuda_stream
-            streams = cupy.cuda.Stream
-            stream = streams.from_external(_ForeignStream(handle)) if handle else streams.null
-        with stream:
-            yield
+def stream_of(kind: Kind) -> Any:
+    """The caller's current stream, as CuPy's. The GPU of `kind` must be current."""
+    cuda = sys.modules["cupy"].cuda
+    if kind.library != "torch":
+        return cuda.get_current_stream()
+    # As Triton does: `torch.cuda.current_stream` takes as long as three launches.
+    handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(kind.gpu)
+    return cuda.Stream.from_external(_ForeignStream(handle)) if handle else cuda.Stream.null

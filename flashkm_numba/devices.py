@@ -118,7 +118,7 @@ def following(array: Any, device: str) -> Iterator[arrays.Kind]:
     if index_of(device) not in (None, kind.gpu):
         raise ValueError(f"X is on cuda:{kind.gpu}, but device={device!r}. Move X there first.")
     _require_gpu(kind.gpu)
-    with arrays.ordered_with(kind):
+    with sys.modules["cupy"].cuda.Device(kind.gpu), arrays.stream_of(kind):
         yield kind
 
 

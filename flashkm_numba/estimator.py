@@ -18,8 +18,12 @@ from flashkm_numba.grid import center_dtype
 from flashkm_numba.interface import Array
 from flashkm_numba.labeling import Codebook
 
-_HISTORY = np.dtype([("n_changed", np.int64), ("shift", np.float64)])
 _RANDOM_RESTARTS = 10
+
+
+def _is_bare(X: Any) -> bool:
+    """scikit-learn takes longer to find that an array has no names than we take to label a row."""
+    return arrays.library_of(X) in ("numpy", "cupy", "torch")
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -170,7 +174,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             The fitted model. A fit that raises leaves the model as it was.
         """
         self._check_parameters()
-        KMeans()._match_feature_names(X, reset=True)  # refuses bad names, and leaves `self` alone
+        if not _is_bare(X):
+            KMeans()._match_feature_names(X, reset=True)  # refuses bad names; `self` stays as it is
         with devices.following(X, self.device) as kind:
             rows = validate.one_problem(validate.matrix(X, kind), sample_weight)
             settings = self._settings(X, kind, rows.points)
@@ -178,13 +183,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             with devices.backend_for(self.device, kind, rows.points, n_distances) as backend:
                 run = fitting.fit_best(rows, backend, settings)
                 results = [arrays.wrap(a, kind) for a in (run.centers, run.labels, run.sizes)]
-                n_distinct = np.count_nonzero(backend.download(run.sizes))
+                n_distinct = self.n_clusters
+                if run.state != rules.STILL:
+                    n_distinct = int(np.count_nonzero(backend.download(run.sizes)))
         self._match_feature_names(X, reset=True)
         self.n_features_in_ = rows.points.shape[1]
         self.cluster_centers_, self.labels_, self.cluster_sizes_ = results
-        self.inertia_, self.n_iter_, self.converged_ = run.inertia, run.n_iter, run.converged
-        self.history_ = np.array([*map(tuple, run.history)], _HISTORY)
-        self.device_ = backend.name
+        self.inertia_, self.n_iter_, self.history_ = run.inertia, run.n_iter, run.history
+        self.converged_, self.device_ = run.state != rules.EXHAUSTED, backend.name
         if n_distinct < self.n_clusters:
             warnings.warn(
                 f"Only {n_distinct} of n_clusters={self.n_clusters} clusters have points. "
@@ -258,7 +264,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _settings(self, X: Any, kind: arrays.Kind, points: Array) -> fitting.Settings:
         n_points, n_features = points.shape
         n_clusters, init = int(self.n_clusters), self.init
-        validate.enough_points(np.array([n_points]), np.array([n_clusters]))
+        if n_points < n_clusters:
+            validate.enough_points(np.array([n_points]), np.array([n_clusters]))
         if self.algorithm == "elkan" and n_clusters == 1:
             message = "algorithm='elkan' has nothing to skip with a single cluster."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -290,9 +297,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         )
 
     def _match_feature_names(self, X: Any, reset: bool) -> None:
-        # scikit-learn takes longer to find that an array has no names than we take to label a row.
-        bare = isinstance(X, np.ndarray) or arrays.kind_of(X).library != "numpy"
-        if not bare or hasattr(self, "feature_names_in_"):
+        if hasattr(self, "feature_names_in_") or not _is_bare(X):
             named = X._meta if arrays.is_dask_frame(X) else X
             validate_data(self, named, reset=reset, skip_check_array=True, ensure_2d=False)
 

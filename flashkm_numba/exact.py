@@ -102,7 +102,7 @@ def _rounded_sum(terms: tuple[float, ...]) -> float:
         return math.inf
 
 
-def totals_to_floats(totals: NDArray[np.int64]) -> NDArray[np.float64]:
+def totals_to_floats(totals: NDArray[np.int64]) -> list[float]:
     """Round each row of `TOTAL_LIMBS` limbs, once; too large a sum gives inf."""
     halves = totals.view("<u4")  # which float64 holds exactly
     (used,) = np.maximum.reduce(halves).nonzero()
@@ -110,7 +110,7 @@ def totals_to_floats(totals: NDArray[np.int64]) -> NDArray[np.float64]:
         terms = np.ldexp(halves.take(used, axis=1), _HALF_EXPONENTS.take(used))
     # By columns, since a list for each of many problems would set off the garbage collector.
     rows = zip([0.0] * len(totals), *terms.T.tolist(), strict=True)
-    return np.array([*map(_rounded_sum, rows)])
+    return [*map(_rounded_sum, rows)]
 
 
 def digits(terms: NDArray[np.float64], lows: Any, n_limbs: int) -> NDArray[np.int64]:

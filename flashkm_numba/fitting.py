@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
 from flashkm_numba import arrays, lloyd, rules, seeding, sources
@@ -51,8 +52,8 @@ class Run(NamedTuple):
     sizes: Array
     inertia: float
     n_iter: int
-    converged: bool
-    history: list[list[float]]
+    state: int  # see `rules.CONVERGED`
+    history: NDArray[Any]
 
 
 class _Fitter:
@@ -76,7 +77,7 @@ class _Fitter:
         )
         with watching(source, title if settings.verbose else None, model.max_iter) as watch:
             fit = lloyd.run(source, model, watch, detailed)
-        if settings.metric == rules.EUCLIDEAN and not fit.inertia.all():
+        if settings.metric == rules.EUCLIDEAN and 0 in fit.inertia.tolist():
             refuse_underflow(source, model, fit.inertia)
         fit.inertia = self.rows.in_callers_weights(fit.inertia)
         return fit
@@ -84,7 +85,7 @@ class _Fitter:
 
 def _split(fit: lloyd.Fit, row_starts: Indices) -> Iterator[Run]:
     """Each problem of a detailed fit, in arrays that are its own."""
-    numbers = fit.inertia.tolist(), fit.n_iter.tolist(), fit.converged.tolist(), fit.history
+    numbers = fit.inertia.tolist(), fit.n_iter.tolist(), fit.states, fit.history
     return map(
         Run,
         _parts(fit.model.centers, fit.model.starts),

@@ -47,8 +47,7 @@ def given_centers(
     will_move: bool = True,
 ) -> Array:
     """The caller's centers, in `dtype` and on the back end's device; a copy if they will move."""
-    with np.errstate(over="ignore"):
-        centers, largest = backend.adopt(centers, dtype, will_move)
+    centers, largest = backend.adopt(centers, dtype, will_move)
     if not largest < largest_allowed(centers.shape[1]):
         check_center_values(centers, starts, name)
     if normalize:

@@ -1,6 +1,6 @@
 """From a survey of the rows to the fixed-point grid of their sums, or to a refusal."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,14 +39,15 @@ def checked_survey(source: Source, centers: Array | None = None) -> NDArray[np.f
     """
     survey = source.survey()
     largest, limit = survey[:, 1], largest_allowed(source.n_features)
-    if not largest.max() < limit:
+    sizes = largest.tolist()  # for a few problems, NumPy would take far longer to look
+    if not sum(sizes) < limit:
         refuse(np.isnan(largest), "X contains NaN. Drop or impute the missing values.")
         refuse(np.isinf(largest), "X contains infinity.")
         refuse(
             largest >= limit,
             f"X has values beyond {limit:.1e}, so squared distances overflow float64. Rescale it.",
         )
-    if largest.min() < _SMALLEST_SQUARABLE:
+    if min(sizes) < _SMALLEST_SQUARABLE:
         if centers is not None:
             largest = np.maximum(largest, float(abs(centers).max()))
         refuse(
@@ -57,28 +58,30 @@ def checked_survey(source: Source, centers: Array | None = None) -> NDArray[np.f
     return survey
 
 
-@cache
-def _precision(dtype: np.dtype[Any]) -> tuple[int, int]:
-    bits, floor = _FLOATS.get(dtype.name, _FLOAT64)
-    return bits, 0 if dtype.kind in "biu" else floor
-
-
 def choose_grid(source: Source, metric: int) -> Grid:
     """A grid that holds every term of every sum exactly. It depends on no order or chunking."""
-    survey = checked_survey(source)
     # 2**(exponent - 1) <= value < 2**exponent; zero and infinity give 0.
-    exponents = np.frexp(survey)[1].astype(np.int64)
+    exponents = np.frexp(checked_survey(source))[1]
+    return _grid(exponents.tobytes(), source.dtype, source.n_features, source.weighted, metric)
+
+
+@lru_cache(maxsize=4)
+def _grid(
+    packed: bytes, dtype: np.dtype[Any], n_features: int, weighted: bool, metric: int
+) -> Grid:
+    """Remembered, since it would take a good part of a small fit."""
+    exponents = np.frombuffer(packed, np.intc).reshape(-1, 4).astype(np.int64)
     least, highs = exponents[:, ::2], exponents[:, 1::2]  # of the features, and of the weights
     if metric == rules.COSINE:
-        least[:, 0] -= highs[:, 0] + source.n_features.bit_length() + 1
+        least[:, 0] -= highs[:, 0] + n_features.bit_length() + 1
         highs[:, 0] = 1
-    if source.weighted:
+    if weighted:
         least[:, 0] += least[:, 1] - 1
         highs[:, 0] += highs[:, 1]
-    rounded = source.weighted or metric == rules.COSINE  # a term is a float64 product
-    bits, floor = _FLOAT64 if rounded else _precision(source.dtype)
-    lows = np.maximum(least - bits, floor)
-    if not source.weighted:
+    rounded = weighted or metric == rules.COSINE  # a term is a float64 product
+    bits, floor = _FLOAT64 if rounded else _FLOATS.get(dtype.name, _FLOAT64)
+    lows = np.maximum(least - bits, 0 if dtype.kind in "biu" and not rounded else floor)
+    if not weighted:
         lows[:, 1] = 0
     span = (highs - lows).max() + 1
     return Grid(lows, max(1, -(-int(span) // exact.LIMB_BITS)))

@@ -6,7 +6,7 @@ those of problem `p`. `Array` is the back end's own kind (NumPy or CuPy); `NDArr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,10 +53,9 @@ class Model:
     max_iter: int
     metric: int
     sums: Array  # int64 [all centers, n_limbs, n_features + 1]; the last column is the weight
-    thresholds: Array  # float64 [n_problems]: stop at or under this total squared shift
-    progress: Array  # int64 [n_problems, rules.PROGRESS_COLUMNS]
-    journal: Array  # float64 [n_problems, length, 2], a ring; see `rules.close_iteration`
+    progress: Array  # int64, with a row for each problem; see `rules.STATE` for its columns
     workspace: Any = None  # whatever the back end derives from the centers
+    notes: set[str] = field(default_factory=set)  # what blocks have found out; parts share them
 
     def part(self, problems: slice) -> "Model":
         """The model of just these problems, for a sweep. It shares its arrays with the whole."""
@@ -124,10 +123,10 @@ class Source(Protocol):
     def label(self, model: Model) -> None:
         """Label the rows of every problem, whatever its state, and leave the model alone."""
 
-    def measure(self, model: Model, distances: Array | None = None) -> Array:
+    def measure(self, model: Model, distances: Array | None = None) -> Any:
         """Total weight * distance to the labeled centers: int64 [n_problems, exact.TOTAL_LIMBS].
 
-        Each row's own float64 distance is written to `distances` if that is given.
+        They are on the host. Given `distances`, it writes each row's own there instead, as float64.
         """
 
     def sizes(self, model: Model) -> Array:
@@ -171,8 +170,14 @@ class Source(Protocol):
     def bursts(self, model: Model) -> tuple[int, int]:
         """The iterations to queue before the first look at the progress, and the most at a time."""
 
-    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
-        """`step`, or a cheaper way to repeat it, which may wait for the next `Backend.download`."""
+    def stepper(self, model: Model) -> Callable[[], None]:
+        """A function that does as `iterate`. Its work may wait for the next `Backend.download`."""
+
+
+def iterate(source: Source, model: Model) -> None:
+    """One iteration of each running problem."""
+    source.sweep(model)
+    source.backend.move(model)
 
 
 class Backend(Protocol):

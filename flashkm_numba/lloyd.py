@@ -1,5 +1,6 @@
 """The one Lloyd loop, for any back end, source of rows and batch of problems."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from flashkm_numba.interface import Array, Backend, Grid, Indices, Model, Source
 
 MOST_PROBLEMS_WITH_HISTORY = 64
 
+_ENTRY_BYTES = rules.HISTORY.itemsize
 _STARVED_BURST = 4  # iterations that are queued behind a starved one are wasted
 _CALM = 1 / 500  # with fewer of the labels changing, a fit may stop soon
 
@@ -25,10 +27,10 @@ class Fit:
     labels: Array
     inertia: NDArray[np.float64]
     n_iter: Indices
-    converged: NDArray[np.bool_]
+    states: list[int]  # see `rules.CONVERGED`
     # Only a detailed fit has these two.
     sizes: Array | None
-    history: list[list[list[float]]]  # [problem][iteration]: labels changed, shift
+    history: list[NDArray[Any]]  # for each problem, a `rules.HISTORY` entry an iteration
 
 
 def new_model(
@@ -41,34 +43,27 @@ def new_model(
     thresholds: NDArray[np.float64] | None = None,
 ) -> Model:
     """A model around `centers`, which it will overwrite. Without a grid it can only label."""
-    n_problems = len(starts) - 1
-    zeros: Callable[..., Array] = backend.zeros if grid else np.zeros  # for what only moves use
-    grid = grid or Grid(np.zeros((n_problems, 2), np.int64), 0)
-    keeps_history = n_problems <= MOST_PROBLEMS_WITH_HISTORY
-    return Model(
-        centers=centers,
-        starts=starts,
-        grid=grid,
-        max_iter=min(int(max_iter), 2**63 - 1),
-        metric=metric,
-        sums=zeros((len(centers), grid.n_limbs, centers.shape[1] + 1), np.int64),
-        thresholds=(
-            zeros((n_problems,), np.float64) if thresholds is None else backend.upload(thresholds)
-        ),
-        progress=backend.zeros((n_problems, rules.PROGRESS_COLUMNS), np.int64),
-        journal=zeros((n_problems, rules.JOURNAL_LENGTH if keeps_history else 1, 2), np.float64),
-    )
+    n_problems, max_iter = len(starts) - 1, min(int(max_iter), 2**63 - 1)
+    n_entries = rules.JOURNAL_LENGTH if n_problems <= MOST_PROBLEMS_WITH_HISTORY else 1
+    progress = np.zeros((n_problems, rules.JOURNAL + 2 * n_entries), np.int64)
+    if grid is None:
+        no_grid = Grid(progress[:, rules.LOWS : rules.JOURNAL], 0)
+        no_sums = np.empty((len(centers), 0, centers.shape[1] + 1), np.int64)
+        return Model(centers, starts, no_grid, max_iter, metric, no_sums, progress)
+    progress[:, rules.MAX_ITER] = max_iter
+    progress[:, rules.LOWS : rules.JOURNAL] = grid.lows
+    if thresholds is not None:
+        progress[:, rules.THRESHOLD] = thresholds.view(np.int64)
+    sums = backend.zeros((len(centers), grid.n_limbs, centers.shape[1] + 1), np.int64)
+    return Model(centers, starts, grid, max_iter, metric, sums, backend.upload(progress))
 
 
 def inertia(source: Source, model: Model) -> NDArray[np.float64]:
     """Each problem's weighted sum of distances to the labeled centers."""
-    return _rounded(source.backend.download(source.measure(model)))
-
-
-def _rounded(totals: Indices) -> NDArray[np.float64]:
-    sums = exact.totals_to_floats(totals)
-    refuse(np.isinf(sums), "The sum of squared distances overflows float64. Rescale X.")
-    return sums
+    sums = exact.totals_to_floats(source.measure(model))
+    if math.inf in sums:
+        refuse(np.isinf(sums), "The sum of squared distances overflows float64. Rescale X.")
+    return np.array(sums)
 
 
 def stop_thresholds(
@@ -84,8 +79,7 @@ def stop_thresholds(
     origins = backend.zeros((n_problems, source.n_features), center_dtype(source.dtype))
     whole = new_model(backend, origins, np.arange(n_problems + 1), metric, grid)
     source.forget()
-    source.sweep(whole)
-    backend.move(whole)
+    source.stepper(whole)()
     spread = inertia(source, whole)
     weights = np.diff(source.starts).astype(np.float64)
     if source.weighted:
@@ -107,19 +101,12 @@ def run(
 
     `watch(model, n_iter)` is called whenever the host has seen iterations finish.
     """
-    backend = source.backend
-
-    def iterate() -> None:
-        source.sweep(model)
-        backend.move(model)
-
     source.forget()
-    step = source.replayable(iterate)
-    history: list[list[list[float]]] = [[] for _ in range(len(model.starts) - 1) if detailed]
+    step = source.stepper(model)
     burst, longest_burst = source.bursts(model)
     n_steps = _next_burst(burst, longest_burst, model.max_iter)
+    history = [bytearray() for _ in range(len(model.starts) - 1 if detailed else 0)]
     starved = False
-    n_unread = 0  # the most entries that a journal can have gained since it was read
     while True:
         if starved:
             source.relocate(model)  # this finishes an iteration, and so counts as a step
@@ -127,31 +114,23 @@ def run(
             step()
         for _ in range(n_steps - 1):
             step()
-        progress = backend.download(model.progress)
-        state, n_iter = progress[:, rules.STATE], progress[:, rules.N_ITER].copy()
-        n_in_state = np.bincount(state, minlength=rules.N_STATES).tolist()
-        starved = n_in_state[rules.STARVED] > 0
-        if watch and n_iter.any():
+        progress = source.backend.download(model.progress)
+        states, n_iter = progress[:, rules.STATE].tolist(), progress[:, rules.N_ITER].copy()
+        starved = rules.STARVED in states
+        _extend_history(history, progress, n_iter)
+        if watch and any(n_iter.tolist()):
             watch(model, n_iter)
-        n_unread += n_steps * detailed
-        if not (starved or n_in_state[rules.RUNNING]):
+        if not (starved or rules.RUNNING in states):
             break
-        n_left = model.max_iter - int(n_iter[state < rules.FIRST_FINAL].min())
+        n_left = model.max_iter - int(n_iter[progress[:, rules.STATE] < rules.FIRST_FINAL].min())
         is_calm = progress[:, rules.LAST_CHANGED].sum() < _CALM * source.starts[-1]
         burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
         n_steps = _next_burst(burst, longest_burst, n_left)
-        if n_unread + n_steps > rules.JOURNAL_LENGTH:
-            _extend_history(history, backend.download(model.journal), n_iter)
-            n_unread = 0
-    # The last passes are all queued before any is waited for, and the host works meanwhile.
-    journal = backend.download(model.journal) if detailed else ()
-    if n_in_state[rules.STILL] < len(state):
+    if states.count(rules.STILL) < len(states):
         source.label(model)
-    totals = source.measure(model)
     sizes = source.sizes(model) if detailed else None
-    _extend_history(history, journal, n_iter)
-    converged, inertias = state != rules.EXHAUSTED, _rounded(backend.download(totals))
-    return Fit(model, source.labels, inertias, n_iter, converged, sizes, history)
+    entries = [np.frombuffer(each, rules.HISTORY) for each in history]
+    return Fit(model, source.labels, inertia(source, model), n_iter, states, sizes, entries)
 
 
 def _next_burst(wanted: int, longest: int, n_left: int) -> int:
@@ -159,7 +138,9 @@ def _next_burst(wanted: int, longest: int, n_left: int) -> int:
     return min(n_left if n_left <= wanted + 2 else wanted, longest, rules.JOURNAL_LENGTH)
 
 
-def _extend_history(history: list[list[list[float]]], journal: Any, n_iter: Indices) -> None:
-    if 0 < len(history) <= MOST_PROBLEMS_WITH_HISTORY:
-        for entries, ring, count in zip(history, journal, n_iter.tolist(), strict=True):
-            entries += ring.take(np.arange(len(entries), count), axis=0, mode="wrap").tolist()
+def _extend_history(history: list[bytearray], progress: Indices, n_iter: Indices) -> None:
+    """A burst adds at most a whole ring of entries to a journal."""
+    for problem, entries in enumerate(history):
+        ring = progress[problem, rules.JOURNAL :].tobytes()
+        first, n_new = len(entries) % len(ring), int(n_iter[problem]) * _ENTRY_BYTES - len(entries)
+        entries += (ring + ring)[first : first + n_new]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from time import monotonic
 
+from flashkm_numba import rules
 from flashkm_numba.interface import Indices, Model, Source
 from flashkm_numba.sources.merging import ChunkedSource
 
@@ -77,7 +78,7 @@ def _iteration_bar(source: Source, title: str, max_iter: int) -> Iterator[Watch]
 
         def watch(model: Model, n_iter: Indices) -> None:
             done = int(n_iter[0])
-            ring = source.backend.download(model.journal)[0]
+            ring = rules.journals(source.backend.download(model.progress))[0]
             n_changed, shift = ring[(done - 1) % len(ring)]
             bar.set_postfix(changed=int(n_changed), shift=shift, refresh=False)
             bar.update(done - bar.n)

@@ -10,6 +10,7 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
+from flashkm_numba.bits import bits_float64, float64_bits
 from flashkm_numba.exact import product
 
 EUCLIDEAN, COSINE, DOT = 0, 1, 2
@@ -23,12 +24,16 @@ EXHAUSTED = 3  # stopped by max_iter
 # Converged with no label changed and no cluster empty. The iteration before had the same labels,
 # so it had no empty cluster either, and gave the same centers.
 STILL = 4
-FIRST_FINAL, N_STATES = CONVERGED, 5
+FIRST_FINAL = CONVERGED
 
-# The columns of `Model.progress`, which has one row a problem.
+# The columns of `Model.progress`, which has one row a problem. All that is small is in that row, so
+# that one copy takes it to a GPU or back. A float is there as its bits.
 STATE, N_ITER, N_CHANGED, LAST_CHANGED = range(4)  # the last is of the last finished iteration
-PROGRESS_COLUMNS = 4
+MAX_ITER, THRESHOLD = 4, 5  # stop after so many, or at a total squared shift of at most this
+LOWS = 6  # and the next: `Grid.lows`
+JOURNAL = 8  # to the end: a ring of `HISTORY` entries, two columns each
 
+HISTORY = np.dtype([("n_changed", np.int64), ("shift", np.float64)])
 JOURNAL_LENGTH = 32  # the most iterations that may pass between two looks at the progress
 SEED_RUN = 256  # rows that k-means++ sums together
 
@@ -38,21 +43,23 @@ def n_trials(starts: NDArray[np.int64]) -> NDArray[np.int64]:
     return 2 + np.log(np.diff(starts)).astype(np.int64)
 
 
+def journals(progress: NDArray[np.int64]) -> NDArray[Any]:
+    """Each problem's ring of `HISTORY` entries. Iteration i, from 0, is at i modulo its length."""
+    return progress[:, JOURNAL:].view(HISTORY)
+
+
 @register_jitable
-def close_iteration(
-    progress: Any, journal: Any, shift: float, threshold: float, max_iter: int
-) -> None:
+def close_iteration(progress: Any, shift: float) -> None:
     """Record one problem's finished iteration, and apply scikit-learn's stop rules."""
-    entry = progress[N_ITER] % len(journal)
-    journal[entry, 0] = progress[N_CHANGED]
-    journal[entry, 1] = shift
+    entry = JOURNAL + 2 * progress[N_ITER] % (len(progress) - JOURNAL)
+    progress[entry], progress[entry + 1] = progress[N_CHANGED], float64_bits(shift)
     n_iter = progress[N_ITER] + 1
     state = RUNNING
     if progress[N_CHANGED] == 0:
         state = CONVERGED if progress[STATE] == STARVED else STILL
-    elif shift <= threshold:
+    elif shift <= bits_float64(progress[THRESHOLD]):
         state = CONVERGED
-    elif n_iter >= max_iter:
+    elif n_iter >= progress[MAX_ITER]:
         state = EXHAUSTED
     progress[STATE] = state
     progress[N_ITER] = n_iter

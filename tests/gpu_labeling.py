@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from flashkm_numba import devices, lloyd, rules
-from flashkm_numba.gpu import plan
+from flashkm_numba.gpu import plan, sweeper
 from flashkm_numba.gpu.recipe import Fill, Steps
 from flashkm_numba.grid import center_dtype, choose_grid
 from reference import oracle
@@ -38,17 +38,20 @@ def opened(name):
         yield backend
 
 
-def prepare(backend, points, centers, metric=rules.EUCLIDEAN, max_iter=1):
+def prepare(backend, points, centers, metric=rules.EUCLIDEAN, max_iter=1, trial=False):
+    """With no `trial`, a blinded screen goes on to its scan."""
     block = backend.block(backend.upload(points), None, np.array([0, len(points)]))
     centers = backend.upload(centers, center_dtype(points.dtype))
     starts, grid = np.array([0, len(centers)]), choose_grid(block, metric)
-    return block, lloyd.new_model(backend, centers, starts, metric, grid, max_iter)
+    model = lloyd.new_model(backend, centers, starts, metric, grid, max_iter)
+    model.notes = set() if trial else {sweeper.CLEAR}
+    return block, model
 
 
 def check_labels(backend, points, centers, discount=None):
     block, model = prepare(backend, points, centers)
     block.label(model)
-    program = block.program(model)
+    program = block.sweeper(model).program
     if discount is not None:
         program.run(Steps([Fill(program.parts.assignment.panels.discounts, discount)]))
         block.label(model)

@@ -106,7 +106,7 @@ def test_move_has_the_bits_of_the_scalar_rules(dtype, metric):
             mean /= math.sqrt(lane_sum(mean**2))
         np.testing.assert_array_equal(center, mean.astype(dtype))
         shifts.append(lane_sum((center.astype(np.float64) - before) ** 2))
-    assert model.journal[0, 0, 1] == lane_sum(shifts)
+    assert rules.journals(model.progress)[0, 0]["shift"] == lane_sum(shifts)
 
 
 def test_limbs_that_cancel_are_an_empty_cluster():

@@ -27,7 +27,7 @@ def start(points, centers, metric="euclidean"):
 def checked_sweep(block, model, metric="euclidean"):
     """Sweep, and check the labels and the count of changes."""
     before = block.labels.copy() if model.progress[0, rules.N_ITER] else -1
-    model.progress[0] = rules.RUNNING, 1, 0, 0
+    model.progress[0, :4] = rules.RUNNING, 1, 0, 0
     block.sweep(model)
     contract.check_labels(block.points, model.centers, block.labels, metric)
     assert model.progress[0, rules.N_CHANGED] == np.count_nonzero(block.labels != before)

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from flashkm_numba import KMeans, batched_kmeans, rules
 from flashkm_numba.cpu import dense, few, labeler, reorder
+from flashkm_numba.cpu.block import Block
 from flashkm_numba.cpu.dense import DenseBlock
 from reference import contract, datasets, oracle
 from tests.test_cpu_backend import LAYOUTS, block_of, model_of
@@ -139,7 +140,7 @@ def test_all_ways_give_the_same_fit(metric, make, monkeypatch):
         screened = fit()
     with taking("direct"):
         whole = fit()
-        monkeypatch.setattr(DenseBlock, "replayable", lambda _, step: step)
+        monkeypatch.setattr(DenseBlock, "stepper", Block.stepper)
         stepwise = fit()
     contract.check_fit(points, whole, weights, metric)
     for other in screened, stepwise:
@@ -157,7 +158,7 @@ def test_small_problems_run_whole_and_end_as_they_do_step_by_step(monkeypatch):
 
     whole = fit()
     assert 0 < len(calls) < whole.n_iter.max() / 2
-    monkeypatch.setattr(DenseBlock, "replayable", lambda _, step: step)
+    monkeypatch.setattr(DenseBlock, "stepper", Block.stepper)
     for ours, theirs in zip(whole, fit(), strict=True):
         for p in range(len(problems)):
             np.testing.assert_array_equal(ours[p], theirs[p])

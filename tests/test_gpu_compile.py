@@ -59,9 +59,11 @@ def launches(cc, n_features, dtype, scattered=False):
         block.sweep(model)
         backend.move(model)
         if n_clusters > 2:
-            block.replan(model, Tactics(orders=Orders(np.zeros(768, np.int32), block.labels)))
+            block.sweeper(model).replan(
+                Tactics(orders=Orders(np.zeros(768, np.int32), block.labels))
+            )
             block.sweep(model)
-            block.replan(model, Tactics(n_frames=4))
+            block.sweeper(model).replan(Tactics(n_frames=4))
             block.sweep(model)
     block.relocate(model)
     backend.transform(block.take(np.arange(3)), centers, rules.COSINE)

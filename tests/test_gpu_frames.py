@@ -26,7 +26,7 @@ def far_apart(n_points, n_features, dtype="f4", spread=1e-2, n_groups=2):
 def undecided(backend, block, model, points, metric):
     """Check the labels, and count the rows that the screen left."""
     block.label(model)
-    centers, program = backend.download(model.centers), block.program(model)
+    centers, program = backend.download(model.centers), block.sweeper(model).program
     assert_array_equal(backend.download(block.labels), oracle.nearest(points, centers, metric))
     assignment = program.parts.assignment
     doubts = program.fetch(assignment.doubts.tallies)[:, N_DOUBTS].sum()
@@ -37,7 +37,7 @@ def before_and_after(name, points, centers, n_frames, metric="euclidean"):
     with opened(name) as backend:
         block, model = prepare(backend, points, centers, rules.METRICS[metric], max_iter=9)
         before = undecided(backend, block, model, points, metric)
-        block.replan(model, Tactics(n_frames=n_frames))
+        block.sweeper(model).replan(Tactics(n_frames=n_frames))
         block.labels[...] = 0  # so that a row which no tile has would show
         return before, undecided(backend, block, model, points, metric)
 
@@ -120,6 +120,8 @@ def test_a_fit_takes_local_frames_by_itself_and_keeps_its_bits(name, monkeypatch
         with opened(name) as backend:
             block, model = prepare(backend, points, points[:n_clusters], max_iter=12)
             fit = lloyd.run(block, model)
-            assert bool(len(block.program(model).parts.assignment.layout.frame.order)) == looks
+            assert (
+                bool(len(block.sweeper(model).program.parts.assignment.layout.frame.order)) == looks
+            )
             fits.append((*map(backend.download, (fit.labels, model.centers)), fit.history))
     np.testing.assert_equal(*fits)

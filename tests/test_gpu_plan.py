@@ -98,14 +98,14 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
     )
     forms = (
         *(form("f8", n_all, n_features), None, form("f8", 4, n_all)),
-        *(form("f8", n_centers, n_features), form("i4", n_all), form("i8", n_problems, 3)),
-        *(form("i8", n_centers, 2, n_features + 1), form("i8", n_problems, 2)),
+        *(form("f8", n_centers, n_features), form("i4", n_all), form("i8", n_problems, 10)),
+        *(form("i8", n_centers, 2, n_features + 1), None),
         *(form("i4", -(-n_clusters // 256) * 256), form("i4", n_all)) * skips,
     )
     n_frames = (
         1 if skips else plan.count_frames(Work(n_all, n_features, n_clusters, n_problems), card)
     )
-    facts = steps * n_rows, steps * n_clusters, rules.COSINE, True, False, n_frames
+    facts = steps * n_rows, steps * n_clusters, rules.COSINE, False, n_frames
     recipe = Recipe(card, sweeps, facts, forms)
     return recipe.scratch_bytes + len(recipe.take_tables())
 

@@ -94,7 +94,9 @@ def test_a_fit_drops_a_screen_that_cannot_tell_the_centers_apart(name, monkeypat
         with opened(name) as backend:
             block, model = prepare(backend, points, points[:n_clusters], max_iter=2)
             fit = lloyd.run(block, model)
-            assert isinstance(block.program(model).parts.assignment, DirectAssignment) == looks
+            assert (
+                isinstance(block.sweeper(model).program.parts.assignment, DirectAssignment) == looks
+            )
             fits.append((*map(backend.download, (fit.labels, model.centers)), fit.history))
     np.testing.assert_equal(*fits)
     assert_array_equal(fits[0][0], oracle.nearest(points, fits[0][1]))
@@ -134,7 +136,7 @@ def test_the_tensor_cores_drift_no_more_than_assumed(name, n_features, monkeypat
         block, model = prepare(backend, points, centers)
         monkeypatch.setattr(Rows, "frame", lambda rows, shifted, f=Rows.frame: f(rows, False))
         block.label(model)
-        program = block.program(model)
+        program = block.sweeper(model).program
         assignment = program.parts.assignment
         words = program.fetch(assignment.operands.words).view(np.float16)
         seen = program.fetch(assignment.operands.results)[:, 0].copy().view(np.float32)

@@ -17,7 +17,8 @@ def skipping_fit(backend, points, centers, metric="euclidean"):
     """Check the labels at every iteration; the share of panels that the last one visited."""
     block, model = prepare(backend, points, centers, rules.METRICS[metric], max_iter=100)
     block.sweep(model)
-    assert block.tend(1)
+    block.sweeper(model).tend(1)
+    assert block.sweeper(model).tactics.orders
     rng, now = np.random.default_rng(0), centers
     for push in (0, 0.02, 0.3, 0.4):
         now = now + np.float32(push) * rng.normal(size=now.shape).astype(np.float32)
@@ -28,7 +29,7 @@ def skipping_fit(backend, points, centers, metric="euclidean"):
         block.label(model)
         assert_array_equal(backend.download(block.labels), oracle.nearest(points, now, metric))
         if push == 0.02:
-            program = block.program(model)
+            program = block.sweeper(model).program
             visits = program.fetch(program.parts.assignment.operands.visits)
     return visits[:, 0].mean() / (visits.shape[1] - 1)
 
@@ -63,10 +64,12 @@ def skipping_in_order(backend, points, centers, place_labels):
     """A block that has swept once, and skips from now on. Its rows stay in their order."""
     block, model = prepare(backend, points, centers, max_iter=100)
     block.sweep(model)
-    padded = np.full(len(block.program(model).parts.assignment.panels.labels), -1, np.int32)
+    padded = np.full(len(block.sweeper(model).program.parts.assignment.panels.labels), -1, np.int32)
     padded[: len(centers)] = place_labels
     rows = np.arange(len(points), dtype=np.int32)
-    block.replan(model, Tactics(orders=Orders(backend.upload(padded), backend.upload(rows))))
+    block.sweeper(model).replan(
+        Tactics(orders=Orders(backend.upload(padded), backend.upload(rows)))
+    )
     block.label(model)
     return block, model
 
@@ -85,7 +88,7 @@ def test_a_triangle_of_scores_gives_every_gap(name, n_features, n_clusters):
     place_labels = rng.permutation(n_clusters)
     with opened(name) as backend:
         block, model = skipping_in_order(backend, centers[:20], centers, place_labels)
-        program = block.program(model)
+        program = block.sweeper(model).program
         operands, width = program.parts.assignment.of_centers, program.parts.assignment.screen.width
         gaps = program.fetch(operands.results).view(np.float32)
         rounded = program.fetch(operands.words).view(np.float16).reshape(n_clusters, -1)
@@ -128,7 +131,9 @@ def test_a_fit_that_skips_has_the_bits_of_one_that_does_not(monkeypatch):
         with opened("own") as backend:
             block, model = prepare(backend, points, points[::50], max_iter=12)
             fit = lloyd.run(block, model)
-            assert bool(len(block.program(model).parts.assignment.operands.order)) == may_skip
+            assert (
+                bool(len(block.sweeper(model).program.parts.assignment.operands.order)) == may_skip
+            )
             fits.append(
                 (backend.download(fit.labels), backend.download(model.centers), fit.history)
             )

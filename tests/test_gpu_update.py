@@ -20,9 +20,9 @@ from tests.gpu_labeling import opened
 BACK_ENDS = ["emulated mma_k16", pytest.param("own", marks=pytest.mark.gpu)]
 
 
-def updating(recipe, starts, center_starts, points, weights, labels, progress, limbs, lows):
+def updating(recipe, starts, center_starts, points, weights, labels, progress, limbs):
     rows = Rows(recipe, starts, points, weights)
-    return (Steps(update_steps(rows, center_starts, labels, progress, limbs, lows, fresh=True)),)
+    return (Steps(update_steps(rows, center_starts, labels, progress, limbs, summed=None)),)
 
 
 def digits_of(points, weights, lows, n_limbs):
@@ -56,11 +56,11 @@ def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=Fal
         block = backend.block(upload(points), upload(weights) if weighted else None, starts)
         grid = choose_grid(block, rules.EUCLIDEAN)
         limbs = backend.zeros((center_starts[-1], grid.n_limbs, n_features + 1), np.int64)
-        progress = backend.zeros((len(sizes), rules.PROGRESS_COLUMNS), np.int64)
+        progress = upload(np.pad(grid.lows, [(0, 0), (rules.LOWS, 0)]))
         labels, before, n_changed = backend.zeros(len(points), np.int32), -1, 0
         program = Program(
             backend.runtime, updating, (starts, center_starts),
-            block.points, block.weights, labels, progress, limbs, upload(grid.lows),
+            block.points, block.weights, labels, progress, limbs,
         )  # fmt: skip
         digits, rows = (
             digits_of(points, weights, grid.lows[problems], grid.n_limbs),

@@ -67,7 +67,8 @@ class CpuBackend:
         return kind(self, points, weights, starts)
 
     def adopt(self, centers: Any, dtype: Any, will_move: bool) -> tuple[NDArray[Any], float]:
-        own = np.array(centers, dtype, order="C", copy=will_move or None)
+        with np.errstate(over="ignore"):
+            own = np.array(centers, dtype, order="C", copy=will_move or None)
         own = np.require(own, requirements=["A", "W"])
         return own, largest_magnitude(own)
 
@@ -94,9 +95,7 @@ class CpuBackend:
             )
 
         share(pieces, 2 * model.sums.size, work)
-        move.close_iterations(
-            model.starts, shifts, model.thresholds, model.max_iter, state, progress, model.journal
-        )
+        move.close_iterations(model.starts, shifts, state, progress)
 
     def transform(self, points: Any, centers: NDArray[Any], metric: int) -> NDArray[Any]:
         """[n_points, n_clusters] distances, not squared, in the centers' dtype."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from flashkm_numba.cpu.threads import (
     share,
     threads_for,
 )
-from flashkm_numba.interface import Backend, Indices, Loan, Model, Strays
+from flashkm_numba.interface import Backend, Indices, Loan, Model, Strays, iterate
 
 
 @kernel
@@ -65,8 +66,8 @@ class Block(ABC):
     def bursts(self, model: Model) -> tuple[int, int]:
         return 1, 1
 
-    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
-        return step
+    def stepper(self, model: Model) -> Callable[[], None]:
+        return partial(iterate, self, model)
 
     def survey(self) -> NDArray[np.float64]:
         extremes = np.ones((len(self.pieces), 4))

@@ -68,17 +68,17 @@ class DenseBlock(Block):
         burst = int(max(1, min(n_iterations, rules.JOURNAL_LENGTH - 1)))
         return burst, burst  # those behind a problem's last cost nothing
 
-    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
+    def stepper(self, model: Model) -> Callable[[], None]:
         """The iterations of small problems are queued until the next download; see `iterate`."""
-        backlog = self._backlog
+        backlog, step = self._backlog, super().stepper(model)
 
         def advance() -> None:
-            model, labeler = self._labeled_by, self._labeler
+            is_first, labeler = self._labeled_by is not model, self._labeler
             if backlog:
                 backlog.append(backlog[0])
-            elif model and labeler and labeler.runs_whole:
+            elif not is_first and labeler and labeler.runs_whole:
                 backlog.append(partial(self._iterate, model, labeler))
-            elif not model or rules.RUNNING in model.progress[:, rules.STATE].tolist():
+            elif is_first or rules.RUNNING in model.progress[:, rules.STATE].tolist():
                 step()
 
         return advance
@@ -94,10 +94,7 @@ class DenseBlock(Block):
             firsts, labeler.centers, model.starts, np.ascontiguousarray(model.grid.lows),
             model.metric,
         )  # fmt: skip
-        moving = Moving(
-            model.centers, model.sums, model.progress, model.journal, model.thresholds,
-            model.max_iter, shifts, marks,
-        )  # fmt: skip
+        moving = Moving(model.centers, model.sums, model.progress, shifts, marks)
 
         def work(n_iterations: int, crew: Crew, hand: int, some: Indices, worker: int) -> None:
             scratch = labeler.rooms[worker], NO_EXTREMES, self._tables_for(model, worker)

@@ -39,9 +39,6 @@ class Moving(NamedTuple):
     centers: Any
     sums: Any
     progress: Any
-    journal: Any
-    thresholds: Any
-    max_iter: int
     shifts: Any
     marks: Any
 
@@ -87,13 +84,12 @@ def iterate_problems(
     if hand:
         _do_jobs(crew, crew.patience, problems[0, PROBLEM], sweeping, crew.sums[hand - 1], scratch)
         return
-    centers, sums, progress, journal, thresholds, max_iter, shifts, marks = moving
+    centers, sums, progress, shifts, marks = moving
     angular, running, lows = sweeping.metric != rules.EUCLIDEAN, rules.RUNNING, sweeping.lows
     for i in range(len(problems)):
         p, problem = problems[i, PROBLEM], problems[i : i + 1]
         own = sweeping.pieces[sweeping.piece_starts[p] : sweeping.piece_starts[p + 1]]
         ends, state = sweeping.starts[p : p + 2], progress[p : p + 1]
-        entries, threshold = journal[p : p + 1], thresholds[p : p + 1]
         for _ in range(n_iterations):
             if progress[p, rules.STATE] != running:
                 break
@@ -107,5 +103,5 @@ def iterate_problems(
                 problem, progress, running, sums, lows, angular, centers, shifts, marks,
                 move_scratch,
             )  # fmt: skip
-            close_iterations(ends, shifts, threshold, max_iter, running, state, entries)
+            close_iterations(ends, shifts, running, state)
     dismiss(crew)

@@ -186,17 +186,9 @@ def move_centers(
 
 
 @kernel
-def close_iterations(
-    starts: Any,
-    shifts: Any,
-    thresholds: Any,
-    max_iter: int,
-    state: int,
-    progress: Any,
-    journal: Any,
-) -> None:
+def close_iterations(starts: Any, shifts: Any, state: int, progress: Any) -> None:
     """Apply the stop rules to the problems in this state."""
     for p in range(len(progress)):
         if progress[p, rules.STATE] == state:
             shift = lane_sum(shifts[starts[p] : starts[p + 1]])
-            rules.close_iteration(progress[p], journal[p], shift, thresholds[p], max_iter)
+            rules.close_iteration(progress[p], shift)

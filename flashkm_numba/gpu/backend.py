@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from flashkm_numba.gpu import passes, plan
-from flashkm_numba.gpu.block import GpuBlock, lows_of
+from flashkm_numba.gpu.block import GpuBlock
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Program, Runtime
 from flashkm_numba.gpu.update import moves
@@ -79,13 +79,10 @@ class GpuBackend:
         return copy, Program(self.runtime, passes.adopt, (), centers, copy).result().item()
 
     def move(self, model: Model, starved: bool = False) -> None:
-        lows = lows_of(self.runtime, model)
-        if moves not in model.workspace:
-            model.workspace[moves] = Program(
-                self.runtime, moves, (model.starts, model.metric, model.max_iter),
-                model.centers, model.sums, lows, model.thresholds, model.progress, model.journal,
-            )  # fmt: skip
-        program = model.workspace[moves]
+        program = model.workspace = model.workspace or Program(
+            self.runtime, moves, (model.starts, model.metric),
+            model.centers, model.sums, model.progress,
+        )  # fmt: skip
         program.run(program.parts[starved])
 
     def transform(self, points: Array, centers: Array, metric: int) -> Array:

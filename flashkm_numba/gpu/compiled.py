@@ -26,6 +26,7 @@ from flashkm_numba.gpu.ptx import await_turn
 from flashkm_numba.gpu.recipe import Call, Slot
 
 _PACKAGE = Path(__file__).parent.parent
+_SLOWEST = "sum_segments", "update"  # to compile, so they come first, while helpers start
 _SOURCES = (
     "gpu/kernels/*.py",
     "gpu/comp*.py",
@@ -127,8 +128,9 @@ def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, byte
     """Each call's entry point and cubin."""
     if not calls:
         return []
-    calls = calls[::-1]  # the update's kernels come last and take longest, so start with those
-    missing = [call for call in calls if not os.path.exists(_path(call, cc))]
+    ranked = sorted(calls, key=lambda call: call.kernel.py_func.__name__ not in _SLOWEST)
+    missing = [call for call in ranked if not os.path.exists(_path(call, cc))]
     with helping(missing if os.access(_folder(), os.W_OK) else [], cc):
-        done = cubins_of(calls, cc)[::-1]
+        found = dict(zip(map(id, ranked), cubins_of(ranked, cc), strict=True))
+    done = [found[id(call)] for call in calls]
     return [(re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode(), cubin) for cubin in done]

@@ -21,7 +21,7 @@ import psutil
 if TYPE_CHECKING:
     from flashkm_numba.gpu.recipe import Call
 
-_MOST_HELPERS = 6
+_MOST_HELPERS = 7
 _FREE_BYTES_EACH = 2**31  # a helper takes a fifth of this
 _HEAD_START = 2  # kernels that this process compiles in the time that another takes to start
 

@@ -15,11 +15,9 @@ from numpy.typing import NDArray
 from flashkm_numba.gpu.packed import Packed, load
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import Form, Recipe, Slot, Steps
-from flashkm_numba.gpu.runtime import Bases, Launch
+from flashkm_numba.gpu.runtime import Bases
 from flashkm_numba.gpu.staging import StagedLane, copy_to_device
 from flashkm_numba.interface import Array
-
-Runs = tuple[tuple[Packed, Bases], ...]
 
 _LAUNCHES_BEFORE_A_GRAPH = 2  # recording costs about as much as two plain launches of the steps
 
@@ -55,28 +53,24 @@ def _recipe(
 class _Repeats:
     """Launches that become a graph if they come often enough."""
 
-    def __init__(self, runs: Runs) -> None:
-        self._runs, self._count = runs, 0
+    def __init__(self, packed: Packed, bases: Bases) -> None:
+        self._packed, self._bases, self._count = packed, bases, 0
         self._graph: Any = None
 
     def launch(self, stream: Any) -> None:
         self._count += 1
         if self._count <= _LAUNCHES_BEFORE_A_GRAPH:
-            self._launch_plainly(stream)
+            self._packed.launch(self._bases, stream.ptr)
         else:
             self._graph = self._graph or self._record()
             self._graph.launch(stream)
-
-    def _launch_plainly(self, stream: Any) -> None:
-        for packed, bases in self._runs:
-            packed.launch(bases, stream.ptr)
 
     def _record(self) -> Any:
         """The default stream cannot be captured, so a graph is recorded on a stream of its own."""
         recorder = cupy.cuda.Stream(non_blocking=True)
         recorder.begin_capture()
         try:
-            self._launch_plainly(recorder)
+            self._packed.launch(self._bases, recorder.ptr)
         finally:
             graph = recorder.end_capture()
         return graph
@@ -101,7 +95,6 @@ class CudaRuntime:
         self.device_id = cupy.cuda.runtime.getDevice()
         self.device = _limits(self.device_id)
         self.stream = cupy.cuda.get_current_stream()
-        self._listing: list[tuple[Packed, Bases]] | None = None  # takes launches, while it is one
 
     def address(self, array: Array) -> int:
         return array.data.ptr  # type: ignore[no-any-return]
@@ -123,10 +116,7 @@ class CudaRuntime:
             return
         if steps.packed is None:
             steps.packed = Packed(steps, self.device_id, _limits(self.device_id))
-        if self._listing is None:
-            _repeats(((steps.packed, bases),)).launch(self.stream)
-        else:
-            self._listing.append((steps.packed, bases))
+        _repeats(steps.packed, bases).launch(self.stream)
 
     def fetch(self, slot: Slot, bases: Bases) -> NDArray[Any]:
         return self._read(bases[slot.base] + slot.offset, slot)
@@ -161,26 +151,3 @@ class CudaRuntime:
         pool = cupy.get_default_memory_pool()
         free = int(cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes())
         return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
-
-    def replayable(self, step: Launch) -> Launch:
-        """The first step makes its programs, whose set-up a graph must not repeat."""
-        started, repeats = False, None
-
-        def replay() -> None:
-            nonlocal started, repeats
-            if started:
-                repeats = repeats or _repeats(self._list(step))
-                repeats.launch(self.stream)
-            else:
-                step()
-                started = True
-
-        return replay
-
-    def _list(self, step: Launch) -> Runs:
-        self._listing = []
-        try:
-            step()
-            return tuple(self._listing)
-        finally:
-            self._listing = None

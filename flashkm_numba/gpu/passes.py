@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from flashkm_numba import exact
 from flashkm_numba.gpu import occupancy, plan, schedule
 from flashkm_numba.gpu.kernels.centers import adopt_kernel, take_rows
 from flashkm_numba.gpu.kernels.common import THREADS
@@ -9,7 +10,7 @@ from flashkm_numba.gpu.kernels.measure import lengths_kernel, measure_kernel
 from flashkm_numba.gpu.kernels.sizes import count_labels
 from flashkm_numba.gpu.kernels.survey import survey_kernel
 from flashkm_numba.gpu.kernels.transform import TILE, transform_kernel
-from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Recipe, Slot, call
+from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Recipe, Slot, Steps, call
 from flashkm_numba.gpu.rows import Rows, as_stored, storage_of
 from flashkm_numba.interface import EMPTY_SURVEY, Indices
 
@@ -41,15 +42,24 @@ def lengths(
 def measure(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, points: Slot,
     weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot, distances: Slot | None,
-    totals: Slot,
-) -> None:  # fmt: skip
+) -> Slot:  # fmt: skip
     """See `interface.Source.measure`."""
     rows = Rows(recipe, starts, points, weights, facts)
-    table, outputs = recipe.table, (distances or recipe.empty(0, np.float64), totals)
-    recipe.setup += (
-        Fill(totals, 0),
-        measuring(rows, table(center_starts), metric, centers, labels, table([1]), *outputs),
-    )
+    steps, totals = totaling(rows, center_starts, metric, centers, labels, distances)
+    recipe.setup += steps
+    return totals
+
+
+def totaling(
+    rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
+    distances: Slot | None = None,
+) -> tuple[Steps, Slot]:  # fmt: skip
+    """The steps of that, and the totals that they write."""
+    empty, table = rows.recipe.empty, rows.recipe.table
+    totals = empty((len(center_starts) - 1, exact.TOTAL_LIMBS), np.int64)
+    outputs = distances or empty(0, np.float64), totals
+    launch = measuring(rows, table(center_starts), metric, centers, labels, table([1]), *outputs)
+    return Steps([Fill(totals, 0), launch]), totals
 
 
 def measuring(

@@ -109,6 +109,12 @@ class Steps(list[Step]):
     """Steps that always run together."""
 
     packed: Any = None  # whatever the runtime derives from them
+    _halves: "tuple[Steps, Steps] | None" = None
+
+    def cut(self, count: int) -> "tuple[Steps, Steps]":
+        """The first so many, and the others. The count must be the same in every call."""
+        self._halves = self._halves or (Steps(self[:count]), Steps(self[count:]))
+        return self._halves
 
 
 class Recipe:

@@ -10,7 +10,6 @@ from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import WIDEST_LOAD, Form, Recipe, Slot, Steps
 from flashkm_numba.interface import Array, Indices, Scattered
 
-Launch = Callable[[], None]
 Bases = tuple[int, ...]
 
 
@@ -66,9 +65,6 @@ class Runtime(Protocol):
 
     def free_bytes(self) -> int:
         """How much more can be allocated."""
-
-    def replayable(self, step: Launch) -> Launch:
-        """A quicker way to repeat the launches that `step` makes."""
 
 
 class Apart(NamedTuple):

@@ -1,7 +1,5 @@
 """The steps that find the rows farthest from their centers, and lend them to empty clusters."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,13 +9,8 @@ from flashkm_numba.gpu.kernels.common import THREADS, Batch
 from flashkm_numba.gpu.kernels.farthest import lead_groups, pick_farthest
 from flashkm_numba.gpu.recipe import Call, Recipe, Slot, Steps, call
 from flashkm_numba.gpu.rows import Rows
-from flashkm_numba.gpu.update import sums_of
+from flashkm_numba.gpu.update import moves, sums_of
 from flashkm_numba.interface import Indices, Loan, Strays
-
-
-class Lending(NamedTuple):
-    lend: Steps
-    repay: Steps
 
 
 def _by_warps(rows: Rows, kernel: object, count: int, *arguments: object) -> Call:
@@ -58,18 +51,22 @@ def _finding(
     ], loan  # fmt: skip
 
 
-def _lending(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot, loan: Slot) -> Lending:
-    kernel, sums = loans.lend_kernel(rows.storage.dtype), sums_of(rows, center_starts, limbs, lows)
+def _lending(
+    rows: Rows, center_starts: Indices, limbs: Slot, progress: Slot, loan: Slot
+) -> list[Call]:
+    """A launch that lends, and one that takes the loan back."""
+    kernel = loans.lend_kernel(rows.storage.dtype)
+    sums = sums_of(rows, center_starts, limbs, progress)
     arguments = rows.points, rows.recipe.table(center_starts), loan, sums
-    return Lending(*(Steps([_by_warps(rows, kernel, len(loan), *arguments, s)]) for s in (1, -1)))
+    return [_by_warps(rows, kernel, len(loan), *arguments, sign) for sign in (1, -1)]
 
 
 def relocation(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, points: Slot,
     weights: Slot | None, facts: Slot | None, centers: Slot, labels: Slot, progress: Slot,
-    limbs: Slot, lows: Slot,
-) -> Lending:  # fmt: skip
-    """The steps before and after the move of `Source.relocate`. They need nothing of the host."""
+    limbs: Slot,
+) -> tuple[Steps]:  # fmt: skip
+    """The steps of `Source.relocate`. They need nothing of the host."""
     rows, table = Rows(recipe, starts, points, weights, facts), recipe.table(center_starts)
     takers, wanted = recipe.empty(len(centers), np.int32), recipe.empty(len(progress), np.int32)
     listing = call(
@@ -77,8 +74,9 @@ def relocation(
         limbs, Batch(table, table, progress), takers, wanted,
     )  # fmt: skip
     finding, loan = _finding(rows, center_starts, metric, centers, labels, wanted, takers)
-    lend, repay = _lending(rows, center_starts, limbs, lows, loan)
-    return Lending(Steps([listing, *finding, *lend]), repay)
+    lend, repay = _lending(rows, center_starts, limbs, progress, loan)
+    _, move = moves(recipe, center_starts, metric, centers, limbs, progress)
+    return (Steps([listing, *finding, lend, *move, repay]),)
 
 
 def search(
@@ -101,11 +99,11 @@ def as_strays(lines: NDArray[np.float64], first_row: int) -> Strays:
 
 def given_loan(
     recipe: Recipe, starts: Indices, center_starts: Indices, points: Slot, weights: Slot | None,
-    facts: Slot | None, limbs: Slot, lows: Slot, loan: Slot,
+    facts: Slot | None, limbs: Slot, progress: Slot, loan: Slot,
 ) -> None:  # fmt: skip
     """`Source.lend`, for a loan `as_lines`."""
     rows = Rows(recipe, starts, points, weights, facts)
-    recipe.setup += _lending(rows, center_starts, limbs, lows, loan).lend
+    recipe.setup.append(_lending(rows, center_starts, limbs, progress, loan)[0])
 
 
 def as_lines(loan: Loan) -> NDArray[np.float64]:

@@ -27,10 +27,10 @@ from flashkm_numba.interface import Indices
 _UNLABELED = 0xFF  # as every byte of an int32, -1
 
 
-def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, lows: Slot) -> Sums:
+def sums_of(rows: Rows, center_starts: Indices, limbs: Slot, progress: Slot) -> Sums:
     """`Model.sums`, with what it takes to add these rows to them."""
     owners = rows.recipe.table(schedule.owners(center_starts))
-    return Sums(limbs.flat(), limbs.shape[1], lows, owners, rows.factors, rows.masses)
+    return Sums(limbs.flat(), limbs.shape[1], progress, owners, rows.factors, rows.masses)
 
 
 def _spans(rows: Rows, n_blocks: int, longest: int) -> NDArray[np.int32]:
@@ -60,24 +60,19 @@ def _lay_out_sort(
 
 
 def update_steps(
-    rows: Rows,
-    center_starts: Indices,
-    labels: Slot,
-    progress: Slot,
-    limbs: Slot,
-    lows: Slot,
-    fresh: bool,
-) -> list[Step]:
-    """Move the rows whose labels have changed since the set-up, or since the last update.
+    rows: Rows, center_starts: Indices, labels: Slot, progress: Slot, limbs: Slot,
+    summed: Slot | None,
+) -> list[Step]:  # fmt: skip
+    """Move the rows whose labels have changed since the last update.
 
-    `fresh` labels hold nothing yet, and count as -1.
+    At the set-up, the sums stand for the labels `summed`, or for none.
     """
     recipe, empty, (n_centers, n_limbs, _) = rows.recipe, rows.recipe.empty, limbs.shape
     device, starts = recipe.device, recipe.table(center_starts)
-    batch, sums = Batch(starts, starts, progress), sums_of(rows, center_starts, limbs, lows)
+    batch, sums = Batch(starts, starts, progress), sums_of(rows, center_starts, limbs, progress)
     changes = Changes(labels, empty(rows.count, np.int32), empty((LINES, rows.count), np.int32))
     recipe.setup.append(
-        Fill(changes.previous, _UNLABELED) if fresh else Duplicate(changes.previous, labels)
+        Duplicate(changes.previous, summed) if summed else Fill(changes.previous, _UNLABELED)
     )
     n_blocks, threads = occupancy.update_blocks(len(center_starts) - 1, device)
     strip_rows, most_strips = LOOKS * threads, 8 if device.small else min(MOST_STRIPS, threads // 2)
@@ -111,23 +106,19 @@ def update_steps(
 
 
 def moves(
-    recipe: Recipe, starts: Indices, metric: int, max_iter: int, centers: Slot, limbs: Slot,
-    lows: Slot, thresholds: Slot, progress: Slot, journal: Slot,
-) -> tuple[Steps, Steps]:  # fmt: skip
+    recipe: Recipe, starts: Indices, metric: int, centers: Slot, limbs: Slot, progress: Slot
+) -> tuple[Steps, Steps]:
     """`interface.Backend.move` for the running problems, and for the starved ones."""
     n_centers, owners = len(centers), recipe.table(schedule.owners(starts))
     ending = Ending(
         shifts=recipe.empty(n_centers, np.float64),
         tickets=recipe.zeros(len(starts) - 1, np.int32),
-        thresholds=thresholds,
-        max_iter=max_iter,
-        journal=journal,
     )
     threads = occupancy.move_threads(n_centers, centers.shape[1], recipe.device)
     table, n_problems = recipe.table(starts), len(starts) - 1
     batch = Batch(table, table, progress)
     alone = occupancy.moves_alone(n_centers, schedule.longest(starts), recipe.device)
-    arguments = limbs, lows, owners, batch, ending, centers, metric
+    arguments = limbs, owners, batch, ending, centers, metric
 
     def moving(state: int) -> list[Step]:
         move = call(move_centers, n_centers, threads, *arguments, state, int(alone))

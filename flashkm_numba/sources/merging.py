@@ -3,6 +3,7 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -10,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import relocation
-from flashkm_numba.interface import EMPTY_SURVEY, Array, Backend, Indices, Loan, Model, Strays
+from flashkm_numba.interface import (
+    EMPTY_SURVEY,
+    Array,
+    Backend,
+    Indices,
+    Loan,
+    Model,
+    Strays,
+    iterate,
+)
 from flashkm_numba.validate import Rows
 
 
@@ -52,8 +62,8 @@ class ChunkedSource(ABC):
     def bursts(self, model: Model) -> tuple[int, int]:
         return 1, 1
 
-    def replayable(self, step: Callable[[], None]) -> Callable[[], None]:
-        return step
+    def stepper(self, model: Model) -> Callable[[], None]:
+        return partial(iterate, self, model)  # type: ignore[arg-type]
 
     def relocate(self, model: Model) -> None:
         relocation.relocate(self, model)  # type: ignore[arg-type]

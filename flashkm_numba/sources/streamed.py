@@ -174,9 +174,11 @@ class StreamedSource(ChunkedSource):
         def work(chunk: Chunk, block: Source) -> None:
             if self._labels is None:
                 block.label(chunk.view(model))
-            own = None if distances is None else self.backend.zeros(block.labels.shape, np.float64)
-            totals[chunk.problems] += self.backend.download(block.measure(chunk.view(model), own))
-            if distances is not None:
+            if distances is None:
+                totals[chunk.problems] += block.measure(chunk.view(model))
+            else:
+                own = self.backend.zeros(block.labels.shape, np.float64)
+                block.measure(chunk.view(model), own)
                 distances[chunk.rows] = self.backend.download(own)
 
         self._pass(work)

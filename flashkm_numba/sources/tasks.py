@@ -78,7 +78,7 @@ def label(source: Source, model: Model) -> tuple[Array, None]:
 
 
 def measure(source: Source, model: Model) -> tuple[None, Indices]:
-    return None, source.backend.download(source.measure(model))
+    return None, source.measure(model)
 
 
 def distances(source: Source, model: Model) -> tuple[Array, None]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from flashkm_numba.gpu.backend import GpuBackend
 from flashkm_numba.gpu.plan import Device
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Recipe, Slot, Steps
-from flashkm_numba.gpu.runtime import Bases, Copy, Launch
+from flashkm_numba.gpu.runtime import Bases, Copy
 from lessons.lab.emulator import launch
 
 _GARBAGE = 0x5A
@@ -104,9 +104,6 @@ class EmulatedRuntime:
 
     def free_bytes(self) -> int:
         return 1 << 30
-
-    def replayable(self, step: Launch) -> Launch:
-        return step
 
 
 def emulated_backend(capability: tuple[int, int] = (8, 0)) -> GpuBackend:

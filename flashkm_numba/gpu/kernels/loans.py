@@ -17,7 +17,7 @@ from flashkm_numba.gpu.kernels.warp import warp_max, warp_sum
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
-from flashkm_numba.rules import STARVED, STATE
+from flashkm_numba.rules import LOWS, STARVED, STATE
 
 PROBLEM, ROW, DONOR, TAKER, DISTANCE, WEIGHT = range(6)  # a ROW or TAKER of -1 voids a line
 COLUMNS = 6
@@ -94,8 +94,9 @@ def lend_kernel(dtype: str) -> Any:
             weighs = column == points.shape[1]
             value = 1.0 if weighs else float64(read(points, row, column))
             rest = product(per_row(sums.masses if weighs else sums.factors, row), value)
+            low = sums.progress[problem, LOWS + uint32(weighs)]
             for limb in range(sums.n_limbs - 1, -1, -1):
-                digit, rest = split(rest, rounder(sums.lows[problem, uint32(weighs)], limb))
+                digit, rest = split(rest, rounder(low, limb))
                 into = uint64((taker * sums.n_limbs + limb) * n_columns + column)
                 out_of = uint64((donor * sums.n_limbs + limb) * n_columns + column)
                 cuda.atomic.add(sums.limbs, into, sign * digit)

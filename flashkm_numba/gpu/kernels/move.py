@@ -11,7 +11,7 @@ from flashkm_numba.gpu.kernels.common import THREADS, Batch, device, stretch
 from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_sum
 from flashkm_numba.gpu.ptx import prefetch
 from flashkm_numba.interface import Array
-from flashkm_numba.rules import RUNNING, STARVED, STATE, close_iteration
+from flashkm_numba.rules import LOWS, RUNNING, STARVED, STATE, close_iteration
 
 _AHEAD = 8  # shifts that a lane has in flight
 
@@ -21,9 +21,6 @@ class Ending(NamedTuple):
 
     shifts: Array  # float64: each center's squared shift
     tickets: Array  # int32: how many of each problem's blocks are done; zero between launches
-    thresholds: Array
-    max_iter: int
-    journal: Array
 
 
 @device
@@ -58,7 +55,7 @@ def _add_in_lane_order(total: float, term: float, terms: Array) -> float:
 
 
 @device
-def _move_center(sums: Array, lows: Array, angular: int, center: Array) -> float:
+def _move_center(sums: Array, lows: tuple[int, int], angular: int, center: Array) -> float:
     """A block moves one center, and gives its squared shift.
 
     The angular metrics go over the features twice, first for the length of the mean.
@@ -110,17 +107,16 @@ def _close(batch: Batch, ending: Ending, problem: int) -> None:
             center = int32(center + 32)
         for i in range(_AHEAD):
             shift += ahead[i]
-    shift, threshold = warp_sum(shift), ending.thresholds[problem]
+    shift = warp_sum(shift)
     cuda.syncwarp()  # every lane has read the state that lane 0 now changes
     if cuda.laneid == 0:
-        progress, journal = batch.progress[problem], ending.journal[problem]
-        close_iteration(progress, journal, shift, threshold, ending.max_iter)
+        close_iteration(batch.progress[problem], shift)
 
 
 @cuda.jit(launch_bounds=(THREADS, 5))
 def move_centers(
-    limbs: Array, lows: Array, owners: Array, batch: Batch, ending: Ending, centers: Array,
-    angular: int, state: int, alone: int,
+    limbs: Array, owners: Array, batch: Batch, ending: Ending, centers: Array, angular: int,
+    state: int, alone: int,
 ) -> None:  # fmt: skip
     """A block a center, for the problems in this `state`.
 
@@ -142,7 +138,8 @@ def move_centers(
         starved |= is_empty(limbs, base + other)
         other = int32(other + cuda.blockDim.x)
     starved = cuda.syncthreads_or(int32(starved)) != 0
-    shift = 0.0 if starved else _move_center(limbs[center], lows[problem], angular, centers[center])
+    lows = batch.progress[problem, LOWS], batch.progress[problem, LOWS + 1]
+    shift = 0.0 if starved else _move_center(limbs[center], lows, angular, centers[center])
     if thread == 0:
         ending.shifts[center] = shift
     if alone and thread < 32 and _is_last(ending.tickets, problem, n_clusters):

@@ -11,6 +11,7 @@ from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.kernels.warp import team_mask
 from flashkm_numba.gpu.kernels.wide import add_wide, read_wide
 from flashkm_numba.interface import Array
+from flashkm_numba.rules import LOWS
 
 TEAM = 8  # lanes that flush together
 WEIGHT, LINES = 4, 5  # `totals[LINES, limbs]` has a line for each of four features, and for weights
@@ -20,7 +21,7 @@ COMMON_WORDS = 4096
 class Sums(NamedTuple):
     limbs: Array  # `Model.sums`, flat
     n_limbs: int
-    lows: Array  # `Grid.lows`
+    progress: Array  # `Model.progress`, for its `LOWS`
     owners: Array  # int32: each center's problem
     factors: Array  # per row; see `rules.pull`
     masses: Array
@@ -44,7 +45,7 @@ def set_magics(magics: Array, sums: Sums, problem: int) -> None:
     """Each limb's `exact.rounder`: a line for the features, and one for the weights."""
     for kind in range(2):
         for limb in range(magics.shape[1]):
-            magics[kind, limb] = rounder(sums.lows[uint32(problem), kind], limb)
+            magics[kind, limb] = rounder(sums.progress[uint32(problem), LOWS + kind], limb)
 
 
 @device

@@ -1,0 +1,112 @@
+"""The passes of one model over one block of rows, by a plan that may change on the way."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import numpy as np
+
+from flashkm_numba.gpu import passes, strays, tending
+from flashkm_numba.gpu.recipe import Steps
+from flashkm_numba.gpu.runtime import Program, Runtime
+from flashkm_numba.gpu.sweep import Sweeps, sweeps
+from flashkm_numba.gpu.tending import Tactics
+from flashkm_numba.interface import Array, Indices, Model
+
+LABEL, SWEEP, ITERATION = map(attrgetter, ("label", "sweep", "iteration"))
+CLEAR = "a plain screen has passed its trial"  # a note on a model, which spares later chunks theirs
+
+_STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
+
+
+class Sweeper:
+    """`rows` are the inputs of a `rows.Rows`. `fresh` labels hold nothing yet, and count as -1."""
+
+    def __init__(
+        self, runtime: Runtime, starts: Indices, rows: tuple[Array, ...], labels: Array,
+        fresh: bool, model: Model,
+    ) -> None:  # fmt: skip
+        self.runtime, self.rows, self.labels, self.model = runtime, rows, labels, model
+        self._facts = starts, model.starts, model.metric
+        self._relocation: Program | None = None
+        self._n_steps = self._n_relocating = 0  # those so far, and those of the coming ones
+        self._plan(Tactics(on_trial=CLEAR not in model.notes), None if fresh else labels)
+
+    def _plan(self, tactics: Tactics, summed: Array | None) -> None:
+        """The model's sums stand for the labels `summed`."""
+        model, (blinding, n_frames, orders, _) = self.model, tactics
+        self.tactics, self._is_fresh = tactics, summed is None
+        inputs = [*self.rows, model.centers, self.labels]
+        if model.grid.n_limbs:
+            inputs += model.progress, model.sums, summed
+            inputs += (orders.place_labels, orders.rows) if orders else ()
+        self.program = Program(self.runtime, sweeps, (*self._facts, blinding, n_frames), *inputs)
+
+    def replan(self, tactics: Tactics) -> None:
+        """Go on with a new program, after a sweep."""
+        del self.program  # frees its buffers first
+        self._plan(tactics, self.labels)
+
+    def run(self, part: Callable[[Sweeps], Steps]) -> None:
+        """`part` is LABEL, SWEEP or ITERATION."""
+        if self.tactics.on_trial and self.program.parts.n_before_scan:
+            self._run_on_trial(part)
+        else:
+            self.program.run(part(self.program.parts))
+
+    def _run_on_trial(self, part: Callable[[Sweeps], Steps]) -> None:
+        """Stop before the scan, and start over by other tactics if that would take too long."""
+        has_sums = self.model.grid.n_limbs and not self._is_fresh
+        summed = self.runtime.upload(self.labels) if has_sums else None
+        while n_before_scan := self.program.parts.n_before_scan:
+            screening, rest = part(self.program.parts).cut(n_before_scan)
+            self.program.run(screening)
+            if not (better := tending.after_trial(self.tactics, self.program, self._subject)):
+                self.program.run(rest)
+                self.tactics = self.tactics._replace(on_trial=False)
+                if self.tactics == Tactics():
+                    self.model.notes.add(CLEAR)
+                return
+            del self.program
+            self._plan(better, summed)
+        self.run(part)
+
+    @property
+    def _subject(self) -> tending.Subject:
+        return tending.Subject(self.model, self.rows, self.labels)
+
+    def step(self) -> None:
+        """See `interface.Source.stepper`."""
+        if self._n_steps in tending.LOOKS:
+            self.tend(self._n_steps)
+        self.run(ITERATION)
+        self._n_steps += 1
+        if self._relocation and self._n_relocating:
+            self._n_relocating -= 1
+            self._relocation.run(self._relocation.parts[0])
+
+    def tend(self, n_done: int) -> None:
+        """After a sweep, suit the plan to what it showed."""
+        if not (self.program.parts.worth_a_look or self.program.parts.may_skip):
+            return
+        if better := tending.revised(self.tactics, self.program, self._subject, n_done):
+            if better.orders:
+                n_clusters = len(self.model.centers)
+                better.orders.sort_rows(self.runtime, n_clusters, self.labels, self._distances())
+            self.replan(better)
+
+    def _distances(self) -> Array:
+        distances = self.runtime.xp.empty(len(self.labels), np.float64)
+        inputs = *self.rows, self.model.centers, self.labels, distances
+        Program(self.runtime, passes.measure, self._facts, *inputs)
+        return distances
+
+    def relocate(self) -> None:
+        """This only queues launches, which pass over the problems that are not starved."""
+        model, self._n_relocating = self.model, _STEPS_THAT_RELOCATE
+        self._relocation = self._relocation or Program(
+            self.runtime, strays.relocation, self._facts,
+            *self.rows, model.centers, self.labels, model.progress, model.sums,
+        )  # fmt: skip
+        self._relocation.run(self._relocation.parts[0])
+        if self.tactics.blinding:  # centers that were one and the same have now spread out
+            self.replan(Tactics(on_trial=True))
