@@ -9,6 +9,8 @@ The scalar functions here are compiled into both back ends.
 """
 
 import math
+from itertools import compress, repeat
+from operator import add, lshift
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ _HIGHEST_UNIT = 970  # the exponent beyond which a `rounder` would overflow
 # A *total* (an inertia) has limbs for the whole float64 range, so it needs no survey of its terms.
 TOTAL_LOW = -1074
 TOTAL_LIMBS = 72
-_HALF_EXPONENTS = np.add.outer(TOTAL_LOW + LIMB_BITS * np.arange(TOTAL_LIMBS), (0, 32)).ravel()
+_OVERFLOW = 2**1024 - 2**970  # the least number that rounds to infinity
 
 
 @register_jitable
@@ -95,22 +97,17 @@ def total_digits(value: float) -> tuple[int, int, int, int]:
     return limb, (mantissa & (mask >> offset)) << offset, upper & mask, upper >> LIMB_BITS
 
 
-def _rounded_sum(terms: tuple[float, ...]) -> float:
-    try:
-        return math.fsum(terms)
-    except OverflowError:
-        return math.inf
-
-
 def totals_to_floats(totals: NDArray[np.int64]) -> list[float]:
     """Round each row of `TOTAL_LIMBS` limbs, once; too large a sum gives inf."""
-    halves = totals.view("<u4")  # which float64 holds exactly
-    (used,) = np.maximum.reduce(halves).nonzero()
-    with np.errstate(over="ignore"):
-        terms = np.ldexp(halves.take(used, axis=1), _HALF_EXPONENTS.take(used))
-    # By columns, since a list for each of many problems would set off the garbage collector.
-    rows = zip([0.0] * len(totals), *terms.T.tolist(), strict=True)
-    return [*map(_rounded_sum, rows)]
+    used = [*compress(range(TOTAL_LIMBS), np.bitwise_or.reduce(totals).tolist())]
+    lowest = min([*used, -TOTAL_LOW // LIMB_BITS])  # so that Python's integers stay short
+    columns, counts = totals.view(np.uint64).T, [0] * len(totals)
+    for limb in used:
+        terms = map(lshift, columns[limb].tolist(), repeat(LIMB_BITS * (limb - lowest)))
+        counts = [*map(add, counts, terms)]
+    one = 1 << -(TOTAL_LOW + LIMB_BITS * lowest)
+    limit = _OVERFLOW * one
+    return [count / one if count < limit else math.inf for count in counts]
 
 
 def digits(terms: NDArray[np.float64], lows: Any, n_limbs: int) -> NDArray[np.int64]:

@@ -121,24 +121,43 @@ def test_the_rows_of_a_list_are_read_through_generic_pointers():
     assert re.search(r"\bld\.v[24]\.", code)
 
 
-def test_a_helper_process_leaves_machine_code_where_this_one_looks(tmp_path, monkeypatch):
+@pytest.fixture
+def small_calls(tmp_path, monkeypatch):
+    """Two of them, an empty cache, and room for one helper."""
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiled, "_folder", compiled._folder.__wrapped__)
-    monkeypatch.setattr(compiled, "compile_unlinked", None)
-    found = launches((9, 0), 8, "float32")
-    calls = [call for call in found if name_of(call) in ("find_starved", "adopt_centers")]
-    assert helpers._start(calls, (9, 0)).wait() == 0
-    assert len(compiled.machine_code(calls, (9, 0))) == 2
-
-
-def test_helpers_end_with_the_list_that_they_help_with(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 6)
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 4)
     monkeypatch.setattr(helpers, "_FREE_BYTES_EACH", 1)
-    before = psutil.Process().children()
-    with helpers.helping(launches((9, 0), 8, "float32"), (9, 0)):
-        assert len(psutil.Process().children()) == len(before) + 2
-    assert psutil.Process().children() == before
+    helpers.dismiss_idle()
+    found = launches((9, 0), 8, "float32")
+    yield [call for call in found if name_of(call) in ("find_starved", "adopt_centers")]
+    helpers.dismiss_idle()
+
+
+def test_a_helper_leaves_machine_code_where_this_process_looks(small_calls, monkeypatch):
+    monkeypatch.setattr(compiled, "compile_unlinked", None)
+    monkeypatch.setattr(helpers, "_claim", lambda _: False)
+    monkeypatch.setattr(helpers, "_PATIENCE_SECONDS", 120)
+    assert len(compiled.machine_code(small_calls, (9, 0))) == 2
+
+
+def test_what_a_dead_helper_claimed_is_compiled_here(small_calls, monkeypatch):
+    monkeypatch.setattr(helpers, "_claim", lambda _: False)
+    monkeypatch.setattr(helpers, "_PATIENCE_SECONDS", np.inf)
+    with helpers.hired(worth_starting=True) as crew:
+        crew._helpers[0].kill()
+    assert len(compiled.machine_code(small_calls, (9, 0))) == 2
+
+
+def test_helpers_stay_for_the_next_list_and_then_go(small_calls, monkeypatch):
+    with helpers.hired(worth_starting=True) as first:
+        helper = psutil.Process(first._helpers[0].pid)
+    monkeypatch.setattr(helpers, "_IDLE_SECONDS", 0)
+    with helpers.hired(worth_starting=False) as second:
+        assert second is first
+    helper.wait(timeout=60)
+    with helpers.hired(worth_starting=False) as third:
+        assert third is None
 
 
 def test_machine_code_is_kept_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):

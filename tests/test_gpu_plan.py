@@ -99,7 +99,7 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
     forms = (
         *(form("f8", n_all, n_features), None, form("f8", 4, n_all)),
         *(form("f8", n_centers, n_features), form("i4", n_all), form("i8", n_problems, 10)),
-        *(form("i8", n_centers, 2, n_features + 1), None),
+        *(form("i8", n_centers, 2, n_features + 1), form("i8", n_centers), None),
         *(form("i4", -(-n_clusters // 256) * 256), form("i4", n_all)) * skips,
     )
     n_frames = (

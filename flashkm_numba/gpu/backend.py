@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba.gpu import passes, plan
@@ -74,7 +75,8 @@ class GpuBackend:
 
     def adopt(self, centers: Array, dtype: Any, will_move: bool) -> tuple[Array, float]:
         if not isinstance(centers, self.runtime.xp.ndarray) or not centers.dtype.isnative:
-            centers = self.upload(centers, dtype)
+            with np.errstate(over="ignore"):
+                centers = self.upload(centers, dtype)
         copy = self.runtime.xp.empty(centers.shape, dtype)
         return copy, Program(self.runtime, passes.adopt, (), centers, copy).result().item()
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashkm_numba import rules
-from flashkm_numba.gpu import passes, plan, schedule, seed, strays
+from flashkm_numba.gpu import passes, seed, strays
 from flashkm_numba.gpu.rows import MAX_ROWS
 from flashkm_numba.gpu.runtime import Apart, Program, Runtime
 from flashkm_numba.gpu.sweeper import LABEL, SWEEP, Sweeper
@@ -89,12 +89,14 @@ class GpuBlock:
     def relocate(self, model: Model) -> None:
         self.sweeper(model).relocate()
 
+    def _fitting(self, model: Model) -> Sweeper | None:
+        """This model's sweeper, if it is a fit's, which measures and counts with no new program."""
+        sweeper = self._sweeper
+        return sweeper if sweeper and sweeper.model is model and model.grid.n_limbs else None
+
     def measure(self, model: Model, distances: Array | None = None) -> Array:
-        if distances is None and self._sweeper and self._sweeper.model is model:
-            program = self._sweeper.program
-            if program.parts.totals:  # which saves making another program
-                program.run(program.parts.measure)
-                return program.fetch(program.parts.totals)
+        if distances is None and (sweeper := self._fitting(model)):
+            return sweeper.measure()
         program = Program(
             self.runtime, passes.measure, (self.starts, model.starts, model.metric),
             *self._rows(model.metric), model.centers, self.labels, distances,
@@ -102,6 +104,8 @@ class GpuBlock:
         return program.result() if distances is None else None
 
     def sizes(self, model: Model) -> Array:
+        if sweeper := self._fitting(model):
+            return sweeper.sizes()
         sizes = self.runtime.xp.empty(len(model.centers), np.int64)
         Program(self.runtime, passes.count, (self.starts, model.starts), self.labels, sizes)
         return sizes
@@ -143,5 +147,4 @@ class GpuBlock:
         return seed.plus_plus(self.runtime, *arguments)
 
     def bursts(self, model: Model) -> tuple[int, int]:
-        shape = self.n_rows, self.n_features, schedule.longest(model.starts)
-        return _FIRST_BURST, plan.burst(*shape, self.runtime.device)
+        return _FIRST_BURST, self.sweeper(model).program.parts.longest_burst

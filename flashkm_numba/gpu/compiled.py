@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -20,13 +21,18 @@ from numba import types
 
 from flashkm_numba.collector import uncollected
 from flashkm_numba.gpu.compat import compile_unlinked, cuda, link
-from flashkm_numba.gpu.helpers import helping
+from flashkm_numba.gpu.helpers import hired
 from flashkm_numba.gpu.kernels.common import device
 from flashkm_numba.gpu.ptx import await_turn
 from flashkm_numba.gpu.recipe import Call, Slot
 
 _PACKAGE = Path(__file__).parent.parent
-_SLOWEST = "sum_segments", "update"  # to compile, so they come first, while helpers start
+_LONG_LIST = 5  # kernels that repay starting helpers
+_FIRST_OF_MANY = {
+    "survey",
+    "adopt_centers",
+}  # a call runs these first, so the others are missing too
+_SLOWEST = {"sum_segments", "update", "flash_assign_hopper"}  # to compile, so they go first
 _SOURCES = (
     "gpu/kernels/*.py",
     "gpu/comp*.py",
@@ -107,7 +113,7 @@ def _waiting(kernel: Any) -> Any:
     return cuda.jit(launch_bounds=kernel.targetoptions.get("launch_bounds"))(waiting)
 
 
-def cubins_of(calls: list[Call], cc: tuple[int, int]) -> list[bytes]:
+def cubins_of(calls: Iterable[Call], cc: tuple[int, int]) -> list[bytes]:
     """From the cache, or else into it. Threads link some kernels while Numba types the next."""
     cubins: list[bytes | Future[bytes]] = []
     with uncollected(), ThreadPoolExecutor(2) as linkers:
@@ -124,13 +130,29 @@ def cubins_of(calls: list[Call], cc: tuple[int, int]) -> list[bytes]:
     return [cubin if isinstance(cubin, bytes) else cubin.result() for cubin in cubins]
 
 
+def warm_up() -> None:
+    """Load the compiler, which takes as long as two kernels."""
+    cc = (8, 0)
+    link(compile_unlinked(cuda.jit(lambda: None), [], cc), cc)
+
+
+def _compile_with_helpers(calls: list[Call], cc: tuple[int, int]) -> None:
+    """Fill the cache, if it can be written and there are helpers."""
+    with suppress(OSError):
+        _folder().mkdir(parents=True, exist_ok=True)
+    names = {call.kernel.py_func.__name__ for call in calls}
+    is_much = len(calls) >= _LONG_LIST or not names.isdisjoint(_FIRST_OF_MANY)
+    with hired(is_much and os.access(_folder(), os.W_OK)) as crew:
+        if crew:
+            calls = sorted(calls, key=lambda call: call.kernel.py_func.__name__ not in _SLOWEST)
+            cubins_of(crew.share(calls, cc), cc)
+            crew.wait_for([_path(call, cc) for call in calls])
+
+
 def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, bytes]]:
     """Each call's entry point and cubin."""
-    if not calls:
-        return []
-    ranked = sorted(calls, key=lambda call: call.kernel.py_func.__name__ not in _SLOWEST)
-    missing = [call for call in ranked if not os.path.exists(_path(call, cc))]
-    with helping(missing if os.access(_folder(), os.W_OK) else [], cc):
-        found = dict(zip(map(id, ranked), cubins_of(ranked, cc), strict=True))
-    done = [found[id(call)] for call in calls]
+    missing = [call for call in calls if not os.path.exists(_path(call, cc))]
+    if missing:
+        _compile_with_helpers(missing, cc)
+    done = cubins_of(calls, cc)
     return [(re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode(), cubin) for cubin in done]

@@ -1,18 +1,21 @@
-"""Other processes that compile ahead, since Numba's compiler can use only one core.
+"""Other processes that compile, since Numba's compiler can use only one core.
 
-They work backwards through a long list of kernels, and put what they finish in the cache on disk,
-where the process that works forwards finds it. Nobody waits for them or reads from them, so one
-that is slow or fails costs nothing.
+Each missing kernel is an *order*, a file in a private folder, and whoever deletes it has claimed
+it. Helpers put what they finish in the cache on disk. What they fail to finish is compiled here.
 """
 
+import atexit
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module, util
+from pathlib import Path
+from threading import Timer
 from typing import TYPE_CHECKING, Any
 
 import numba
@@ -23,39 +26,104 @@ if TYPE_CHECKING:
 
 _MOST_HELPERS = 7
 _FREE_BYTES_EACH = 2**31  # a helper takes a fifth of this
-_HEAD_START = 2  # kernels that this process compiles in the time that another takes to start
+_IDLE_SECONDS = 5.0  # helpers take seconds to start, so they stay this long for another list
+_PATIENCE_SECONDS = 5.0  # for the orders that they have claimed
+_POLL_SECONDS = 0.02
+
+
+class Crew:
+    """Helpers, which last until they are dismissed."""
+
+    def __init__(self, n_helpers: int) -> None:
+        with ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            self._folder, self._helpers = Path(stack.enter_context(folder)), []
+            for _ in range(n_helpers):
+                self._helpers.append(stack.enter_context(_start(self._folder)))
+                stack.callback(self._helpers[-1].kill)
+            self.dismiss = stack.pop_all().close
+
+    def share(self, calls: list["Call"], cc: tuple[int, int]) -> Iterator["Call"]:
+        """Post an order for each call, and give those that no helper has claimed by then."""
+        orders = [self._folder / f"{index:04}.order" for index in range(len(calls))]
+        for order, call in zip(orders, calls, strict=True):
+            draft = order.with_suffix(".draft")
+            with suppress(OSError):
+                draft.write_bytes(pickle.dumps((call._replace(kernel=_name(call.kernel)), cc)))
+                draft.replace(order)
+        for order, call in zip(orders, calls, strict=True):
+            if _claim(order):
+                yield call
+
+    def wait_for(self, paths: list[Path]) -> None:
+        """Until these files are there, or a helper has failed, or it takes too long."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline and not all(map(os.path.exists, paths)):
+            if any(helper.poll() is not None for helper in self._helpers):
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+_idle: list[tuple[Crew, object]] = []  # each with a token for this spell of idleness
 
 
 @contextmanager
-def helping(calls: list["Call"], cc: tuple[int, int]) -> Iterator[None]:
-    """Helpers for these calls, which last as long as the context."""
-    calls = calls[_HEAD_START:][::-1]
+def hired(worth_starting: bool) -> Iterator[Crew | None]:
+    """An idle crew, or else a new one if there are cores and memory to spare."""
+    try:
+        crew: Crew | None = _idle.pop()[0]
+    except IndexError:
+        crew = _new_crew() if worth_starting else None
+    try:
+        yield crew
+    finally:
+        if crew:
+            _idle.append(spell := (crew, object()))
+            timer = Timer(_IDLE_SECONDS, _end, [spell])
+            timer.daemon = True
+            timer.start()
+
+
+def _new_crew() -> Crew | None:
     n_helpers = min(
         _MOST_HELPERS,
-        len(calls) - 2,
         numba.config.NUMBA_NUM_THREADS // 2 - 1,
         psutil.virtual_memory().available // _FREE_BYTES_EACH,
     )
     has_python = sys.executable and not hasattr(sys, "frozen")  # which would start the program
-    with ExitStack() as stack:
-        for i in range(n_helpers if has_python else 0):
-            with suppress(OSError):
-                helper = stack.enter_context(_start(calls[i::n_helpers], cc))
-                stack.callback(helper.kill)
-        yield
+    with suppress(OSError):
+        return Crew(n_helpers) if has_python and n_helpers > 0 else None
+    return None
 
 
-def _start(calls: list["Call"], cc: tuple[int, int]) -> subprocess.Popen[bytes]:
-    with tempfile.TemporaryFile() as orders:
-        pickle.dump(([call._replace(kernel=_name(call.kernel)) for call in calls], cc), orders)
-        orders.seek(0)
-        return subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=orders,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+def _end(spell: tuple[Crew, object]) -> None:
+    with suppress(ValueError):  # it is at work again
+        _idle.remove(spell)
+        spell[0].dismiss()
+
+
+@atexit.register
+def dismiss_idle() -> None:
+    for spell in [*_idle]:
+        _end(spell)
+
+
+def _claim(order: Path) -> bool:
+    try:
+        order.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _start(folder: Path) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", __file__, folder, str(os.getpid())],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+    )
 
 
 def _name(kernel: Any) -> tuple[str, str, tuple[Any, ...] | None]:
@@ -69,10 +137,21 @@ def _named(module: str, name: str, constants: tuple[Any, ...] | None) -> Any:
     return found if constants is None else found(*constants)
 
 
+def _serve(folder: Path, employer: psutil.Process) -> None:
+    """A helper's life. It ends by itself if its employer is killed."""
+    from flashkm_numba.gpu.compiled import cubins_of, warm_up
+
+    warm_up()
+    while employer.is_running() and employer.status() != psutil.STATUS_ZOMBIE:
+        for order in sorted(folder.glob("*.order")):
+            with suppress(FileNotFoundError):
+                call, cc = pickle.loads(order.read_bytes())
+                if _claim(order):
+                    cubins_of([call._replace(kernel=_named(*call.kernel))], cc)
+        time.sleep(_POLL_SECONDS)
+
+
 if __name__ == "__main__":
     # The package's own code would only import scikit-learn, which takes as long as a kernel.
     sys.modules["flashkm_numba"] = util.module_from_spec(util.find_spec("flashkm_numba"))  # type: ignore[arg-type]
-    from flashkm_numba.gpu.compiled import cubins_of
-
-    share, capability = pickle.load(sys.stdin.buffer)
-    cubins_of([call._replace(kernel=_named(*call.kernel)) for call in share], capability)
+    _serve(Path(sys.argv[1]), psutil.Process(int(sys.argv[2])))

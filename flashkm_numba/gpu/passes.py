@@ -79,14 +79,19 @@ def count(
     recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot, sizes: Slot
 ) -> None:
     """See `interface.Source.sizes`."""
+    recipe.setup += counting(recipe, starts, center_starts, labels, sizes)
+
+
+def counting(
+    recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot, sizes: Slot
+) -> Steps:
+    """The steps of that."""
     n_blocks, threads = occupancy.update_blocks(len(starts) - 1, recipe.device)
     spans = recipe.table(schedule.spans(starts, n_blocks, threads))
     n_words = min(schedule.longest(center_starts), plan.shared_words(recipe.device))
     arguments = spans, recipe.table(center_starts), labels, sizes
-    recipe.setup += (
-        Fill(sizes, 0),
-        call(count_labels, len(spans), threads, *arguments, shared=4 * n_words),
-    )
+    launch = call(count_labels, len(spans), threads, *arguments, shared=4 * n_words)
+    return Steps([Fill(sizes, 0), launch])
 
 
 def adopt(recipe: Recipe, given: Slot, centers: Slot) -> Slot:

@@ -126,7 +126,9 @@ def copy_to_device(target: Array, source: NDArray[Any], stream: Any) -> None:
     `source` may be changed once this returns.
     """
     if target.nbytes <= _LEAST_STAGED_BYTES:
-        target.set(np.ascontiguousarray(source, target.dtype).reshape(target.shape), stream)
+        source, runtime = np.ascontiguousarray(source, target.dtype), cupy.cuda.runtime
+        ends = target.data.ptr, source.ctypes.data
+        runtime.memcpyAsync(*ends, source.nbytes, runtime.memcpyHostToDevice, stream.ptr)
         return
     lane = StagedLane(stream)
     try:

@@ -24,23 +24,26 @@ from flashkm_numba.interface import Indices
 
 class Sweeps(NamedTuple):
     assignment: Assignment
+    longest_burst: int
     may_skip: bool
     worth_a_look: bool  # at the rows that its screen leaves undecided
     n_before_scan: int  # the steps after which a trial looks; 0 if there is none
     label: Steps  # for every problem, whatever its state
     sweep: Steps = Steps()  # for the running ones, with the update
     iteration: Steps = Steps()  # and with the move
+    counting: Steps = Steps()  # writes `sizes`
     measure: Steps = Steps()
-    totals: Slot | None = None
+    totals: Slot | None = None  # which that writes
 
 
 def sweeps(
     recipe: Recipe, starts: Indices, center_starts: Indices, metric: int, blinding: bool,
     n_frames: int, points: Slot, weights: Slot | None, facts: Slot | None, centers: Slot,
     labels: Slot, progress: Slot | None = None, limbs: Slot | None = None,
-    summed: Slot | None = None, place_labels: Slot | None = None, row_order: Slot | None = None,
+    sizes: Slot | None = None, summed: Slot | None = None, place_labels: Slot | None = None,
+    row_order: Slot | None = None,
 ) -> Sweeps:  # fmt: skip
-    """Without `progress` and `limbs`, it only labels. The last two inputs make it skip."""
+    """Without the inputs from `progress` on, it only labels. The last two make it skip."""
     rows, n_problems = Rows(recipe, starts, points, weights, facts), len(starts) - 1
     work = rows.work(center_starts, metric)._replace(blinding=blinding)
     choice = plan.choose_assign(work if progress else work._replace(n_passes=1), recipe.device)
@@ -66,11 +69,13 @@ def sweeps(
     is_screened = isinstance(assignment, ScreenedAssignment)
     worth_a_look = is_screened and plan.worth_a_look(work, recipe.device)
     has_trial = worth_a_look and not plan.stand_in(work, recipe.device)
-    labeling = assignment, may_skip, worth_a_look, (len(label) - 1) * has_trial, label
-    if not (progress and limbs):
+    burst = plan.burst(*work[:3], recipe.device)
+    labeling = assignment, burst, may_skip, worth_a_look, (len(label) - 1) * has_trial, label
+    if not (progress and limbs and sizes):
         return Sweeps(*labeling)
     update = update_steps(rows, center_starts, labels, progress, limbs, summed)
     sweep = Steps(assignment.steps(progress) + update)
     move, _ = moves(recipe, center_starts, metric, centers, limbs, progress)
     measure, totals = passes.totaling(rows, center_starts, metric, centers, labels)
-    return Sweeps(*labeling, sweep, Steps(sweep + move), measure, totals)
+    counting = passes.counting(recipe, starts, center_starts, labels, sizes)
+    return Sweeps(*labeling, sweep, Steps(sweep + move), counting, measure, totals)

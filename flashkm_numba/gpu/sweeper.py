@@ -27,6 +27,7 @@ class Sweeper:
     ) -> None:  # fmt: skip
         self.runtime, self.rows, self.labels, self.model = runtime, rows, labels, model
         self._facts = starts, model.starts, model.metric
+        self._sizes = runtime.xp.empty(len(model.centers), np.int64) if model.grid.n_limbs else None
         self._relocation: Program | None = None
         self._n_steps = self._n_relocating = 0  # those so far, and those of the coming ones
         self._plan(Tactics(on_trial=CLEAR not in model.notes), None if fresh else labels)
@@ -37,7 +38,7 @@ class Sweeper:
         self.tactics, self._is_fresh = tactics, summed is None
         inputs = [*self.rows, model.centers, self.labels]
         if model.grid.n_limbs:
-            inputs += model.progress, model.sums, summed
+            inputs += model.progress, model.sums, self._sizes, summed
             inputs += (orders.place_labels, orders.rows) if orders else ()
         self.program = Program(self.runtime, sweeps, (*self._facts, blinding, n_frames), *inputs)
 
@@ -99,6 +100,16 @@ class Sweeper:
         inputs = *self.rows, self.model.centers, self.labels, distances
         Program(self.runtime, passes.measure, self._facts, *inputs)
         return distances
+
+    def sizes(self) -> Array:
+        """For a model with sums, see `interface.Source.sizes`."""
+        self.program.run(self.program.parts.counting)
+        return self._sizes
+
+    def measure(self) -> Indices:
+        """Likewise."""
+        self.program.run(self.program.parts.measure)
+        return self.program.fetch(self.program.parts.totals)
 
     def relocate(self) -> None:
         """This only queues launches, which pass over the problems that are not starved."""

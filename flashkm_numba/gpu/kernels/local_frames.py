@@ -16,7 +16,7 @@ from flashkm_numba.gpu.compat import cuda
 from flashkm_numba.gpu.kernels.common import device, entry, per_row, reader, specialized
 from flashkm_numba.gpu.kernels.frame import Frame, frame_scale
 from flashkm_numba.gpu.kernels.pack import REACH
-from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_prefix_sum, warp_sum
+from flashkm_numba.gpu.kernels.warp import ALL_LANES, warp_argmin, warp_prefix_sum
 from flashkm_numba.gpu.kernels.wide import clear
 from flashkm_numba.gpu.ptx import rows_of
 from flashkm_numba.interface import Array
@@ -55,20 +55,18 @@ def pivots_kernel(dtype: str) -> Any:
 
 @cuda.jit
 def join_frames(centers: Array, cluster_sizes: Array, frames: Frame, members: Members) -> None:
-    """A warp a center."""
-    center, least, nearest = cuda.grid(1) >> 5, math.inf, 0
+    """A warp a center, and a lane a frame."""
+    center, own = cuda.grid(1) >> 5, min(uint32(cuda.laneid), uint32(len(frames.shifts) - 1))
     if center >= len(centers):
         return
-    for own in range(len(frames.shifts)):
-        distance = 0.0
-        for feature in range(cuda.laneid, centers.shape[1], 32):
-            gap = float64(centers[center, feature]) - frames.shifts[own, feature]
-            distance += gap * gap
-        distance = warp_sum(distance)
-        if own:  # far out in a zoomed frame, the screen would not reach the center's rows
-            in_reach = math.sqrt(distance) * frame_scale(frames, own) < REACH / 8
-            distance = _NEARER * distance if in_reach else math.inf
-        least, nearest = min(least, distance), own if distance < least else nearest
+    distance, feature = 0.0, uint32(0)
+    while feature < centers.shape[1]:
+        gap = float64(centers[center, feature]) - frames.shifts[own, feature]
+        distance, feature = distance + gap * gap, uint32(feature + 1)
+    if own:  # far out in a zoomed frame, the screen would not reach the center's rows
+        in_reach = math.sqrt(distance) * frame_scale(frames, own) < REACH / 8
+        distance = _NEARER * distance if in_reach else math.inf
+    _, nearest = warp_argmin(distance, int32(own))
     if cuda.laneid == 0:
         members.of_centers[center] = nearest
         cuda.atomic.add(members.sizes, nearest, int32(cluster_sizes[center]))

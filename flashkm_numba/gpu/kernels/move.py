@@ -13,7 +13,7 @@ from flashkm_numba.gpu.ptx import prefetch
 from flashkm_numba.interface import Array
 from flashkm_numba.rules import LOWS, RUNNING, STARVED, STATE, close_iteration
 
-_AHEAD = 8  # shifts that a lane has in flight
+_AHEAD = 16  # shifts that a lane has in flight
 
 
 class Ending(NamedTuple):

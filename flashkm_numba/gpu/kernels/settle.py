@@ -80,7 +80,8 @@ def settle_kernel(storage: Storage, center_storage: Storage, plan: Few) -> Any:
             row, n_found = row_at(order, doubts.queue[at, 0]), doubts.queue[at, 2]
             problem, first_place = owner(batch, frame), batch.panel_starts[uint32(frame)] * width
             if n_found > room:
-                if member == 0:
+                if member == 0:  # until the scan, any candidate is near enough to choose a frame by
+                    labels[uint32(row)] = candidate(doubts, place_labels, first_place, listed, 0, 1)
                     add_hard_row(hard, problem, row)
                 continue
             rows, base = rows_of(points, problem), batch.center_starts[uint32(problem)]
