@@ -106,8 +106,11 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
         1 if skips else plan.count_frames(Work(n_all, n_features, n_clusters, n_problems), card)
     )
     facts = steps * n_rows, steps * n_clusters, rules.COSINE, False, n_frames
-    recipe = Recipe(card, sweeps, facts, forms)
-    return recipe.scratch_bytes + len(recipe.take_tables())
+    fit, lone_pass = (
+        Recipe(card, sweeps, facts, forms),
+        Recipe(card, sweeps, (*facts[:4], 1), forms[:5]),
+    )
+    return max(recipe.scratch_bytes + len(recipe.take_tables()) for recipe in (fit, lone_pass))
 
 
 @pytest.mark.parametrize("card", ALL_CARDS)

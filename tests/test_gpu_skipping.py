@@ -17,8 +17,7 @@ def skipping_fit(backend, points, centers, metric="euclidean"):
     """Check the labels at every iteration; the share of panels that the last one visited."""
     block, model = prepare(backend, points, centers, rules.METRICS[metric], max_iter=100)
     block.sweep(model)
-    block.sweeper(model).tend(1)
-    assert block.sweeper(model).tactics.orders
+    assert block.sweeper(model).tend(1)
     rng, now = np.random.default_rng(0), centers
     for push in (0, 0.02, 0.3, 0.4):
         now = now + np.float32(push) * rng.normal(size=now.shape).astype(np.float32)

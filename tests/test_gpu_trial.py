@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from flashkm_numba import KMeans, lloyd
+from flashkm_numba import KMeans, lloyd, rules
 from flashkm_numba.gpu import plan, tending
-from flashkm_numba.gpu.kernels.doubts import N_HARD
+from flashkm_numba.gpu.kernels.doubts import N_HANDED_OVER, N_HARD
 from flashkm_numba.gpu.tiles import Screen
 from reference import contract, datasets, oracle
 from tests.gpu_labeling import EMULATED, REAL, opened, prepare
@@ -42,7 +42,7 @@ def tight_groups(n_points):
 
 @pytest.mark.parametrize("name", BACK_ENDS)
 @pytest.mark.parametrize("n_frames", [1, 4])
-def test_a_single_pass_does_not_scan_the_rows_that_blind_it(name, n_frames, verdicts, monkeypatch):
+def test_the_first_pass_does_not_scan_the_rows_that_blind_it(name, n_frames, verdicts, monkeypatch):
     monkeypatch.setattr(plan, "count_frames", lambda *_: n_frames)
     n_points, n_clusters = (92, 80) if name in EMULATED else (20_002, 600)
     points = tight_groups(n_points)
@@ -53,6 +53,21 @@ def test_a_single_pass_does_not_scan_the_rows_that_blind_it(name, n_frames, verd
         assert program.fetch(program.parts.assignment.hard.counts)[N_HARD] < n_points / 10
     assert_array_equal(labels, oracle.nearest(points, points[:n_clusters]))
     assert (verdicts[0].n_frames, verdicts[0].blinding) == (n_frames, n_frames == 1)
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_a_lone_pass_hands_over_without_a_wait(name, verdicts):
+    n_points, n_clusters = (92, 80) if name in EMULATED else (20_002, 600)
+    points = tight_groups(n_points)
+    with opened(name) as backend:
+        block = backend.block(backend.upload(points), None, np.array([0, n_points]))
+        centers, starts = backend.upload(points[:n_clusters]), np.array([0, n_clusters])
+        model = lloyd.new_model(backend, centers, starts, rules.EUCLIDEAN)
+        block.label(model)
+        labels, program = backend.download(block.labels), block.sweeper(model).program
+        assert program.fetch(program.parts.assignment.hard.counts)[N_HANDED_OVER] > n_points / 2
+    assert_array_equal(labels, oracle.nearest(points, points[:n_clusters]))
+    assert not verdicts
 
 
 @pytest.mark.parametrize("name", BACK_ENDS)

@@ -45,10 +45,11 @@ class Assignment:
         )
 
     def _lists(self) -> tuple[Hard, Slot]:
-        """The list of hard rows, and the tallies."""
-        empty, zeros = self.recipe.empty, self.recipe.zeros
-        hard = Hard(empty((self.rows.count, 2), np.int32), empty(N_COUNTS, np.int32))
-        return hard, zeros((len(self.starts) - 1, TALLY_COLUMNS), np.int32)
+        """The list of hard rows, and the tallies. `books` has the list's counts, and then those."""
+        recipe, n_problems = self.recipe, len(self.starts) - 1
+        self.books = recipe.zeros((1 + n_problems, TALLY_COLUMNS), np.int32)  # for one fetch
+        counts, tallies = self.books.split(1)
+        return Hard(recipe.empty((self.rows.count, 2), np.int32), counts.flat()), tallies
 
     def _scan(self, batch: Batch, hard: Hard) -> Call:
         rows, device = self.rows, self.device

@@ -1,11 +1,11 @@
 """About how many microseconds one assign takes with each kernel, as fitted on an H200.
 
 Each formula follows what its kernel does, and its numbers are least-squares fits to the times of
-1,500 random shapes. Only the differences count, so what all kernels share is left out. Where one of
+2,000 random shapes. Only the differences count, so what all kernels share is left out. Where one of
 two things is the bottleneck, `hypot` is a maximum with a soft corner.
 """
 
-from math import ceil, hypot, inf, log2
+from math import cbrt, ceil, hypot, inf, log2
 from typing import NamedTuple
 
 _BYTE = 3.15e-5  # for one multiprocessor to read
@@ -34,9 +34,9 @@ class Costs:
         self.problems = work.n_problems / n_multiprocessors
         self.cache_bytes = cache_bytes / 2 / n_multiprocessors
 
-    def _busiest(self, tile_rows: int) -> int:
-        """The most tiles that a multiprocessor gets."""
-        return ceil(self.problems * ceil(self.work.n_rows / self.work.n_problems / tile_rows))
+    def _tiles(self, tile_rows: int) -> float:
+        """A multiprocessor's share of them."""
+        return self.problems * ceil(self.work.n_rows / self.work.n_problems / tile_rows)
 
     def few(self, team: int, width: int) -> float:
         n_features, n_clusters = self.work.n_features, self.work.n_clusters
@@ -52,7 +52,7 @@ class Costs:
         n_terms = 16 * ceil(self.work.n_clusters / 16) * self.work.n_features
         row = 1.4e-3 + 1.25e-5 * n_terms * (1 + 0.4 / thread_rows)
         chain = 0.009 * n_terms  # however few the rows
-        return 8 + hypot(row * self._busiest(tile_rows) * tile_rows, chain)
+        return 8 + hypot(row * ceil(self._tiles(tile_rows)) * tile_rows, chain)
 
     def mapped(self, most_shortlisted: int, side: int) -> float:
         """Infinite if Gaussian centers would overflow lists, or too few mark out where rows lie."""
@@ -67,22 +67,38 @@ class Costs:
         return 5 + bricks + fullest_brick + 9.3e-4 * self.rows * n_features * crowd ** (1 / 3)
 
     def screen(self, depth: int, resident: bool, width: int, tile_rows: int) -> float:
-        """Fewer warps hide less of each other's waiting, so a small tile is not quite so cheap."""
-        work, busy_rows = self.work, tile_rows + 87
+        work = self.work
         n_panels, n_padded = ceil(work.n_clusters / width), depth * ceil(work.n_features / depth)
-        if resident:
-            panel = busy_rows * (width + 16) * (1.4e-5 + 1e-7 * n_padded)
-        else:  # each panel loads the rows again, from L2 as far as they fit
-            missed = max(0, 1 - self.cache_bytes / (2 * n_padded * min(self.rows, tile_rows)))
-            reload = 1.9e-5 + 5.4e-5 * missed * (1 - 1 / n_panels)
-            panel = hypot(tile_rows, 130) * n_padded * (reload + 2.1e-7 * width)
-        tiles = self._busiest(tile_rows) * (2.8e-3 * busy_rows + n_panels * panel)
-        if width == 128 and 128 < depth <= 192:  # short of registers, above all between tiles
-            tiles *= 1.07 + 0.15 / n_panels
+        tiles = self._resident_tiles if resident else self._reloaded_tiles
         read = self.rows * n_padded * 1.7 * _BYTE
         round_rows = self.rows * work.n_features * (work.itemsize + 2) * 1.3 * _BYTE / work.n_passes
         round_centers = n_padded * (0.04 + 1.1e-3 * self.problems * n_panels * width)
-        return 17 + round_rows + round_centers + read + tiles
+        return 17 + round_rows + round_centers + read + tiles(n_padded, n_panels, width, tile_rows)
+
+    def _resident_tiles(self, n_padded: int, n_panels: int, width: int, tile_rows: int) -> float:
+        """Fewer warps hide less of each other's waiting, so a small tile is not quite so cheap."""
+        panel = (width + 16) * (1.4e-5 + 1e-7 * n_padded)
+        tiles = ceil(self._tiles(tile_rows)) * (tile_rows + 87) * (2.8e-3 + n_panels * panel)
+        is_cramped = (
+            width == 128 and 128 < n_padded <= 192
+        )  # for registers, between tiles above all
+        return tiles * (1.07 + 0.15 / n_panels if is_cramped else 1)
+
+    def _reloaded_tiles(self, n_padded: int, n_panels: int, width: int, tile_rows: int) -> float:
+        """Each panel loads the rows again, from L2 as far as they fit. Times are for a feature.
+
+        The second pass takes a block through a whole panel, however few the doubts.
+        """
+        n_tiles, cached_rows = self._tiles(tile_rows), self.cache_bytes / (2 * n_padded)
+        first_misses = self.rows / (self.rows + 0.49 * cached_rows)
+        later_misses = max(0, 1 - 0.68 * cached_rows / min(self.rows, tile_rows))
+        misses = (first_misses + later_misses * (n_panels - 1)) / n_panels
+        chain = 2.6e-3 + 1.1e-5 * width + 6.4e-3 * misses
+        multiply = tile_rows * (1e-5 + 2.6e-7 * width)
+        load = tile_rows * min(1, n_tiles) * 7.5e-5 * misses
+        panel = cbrt(chain**3 + multiply**3 + load**3)
+        n_waves = (2 * ceil(n_tiles) + max(1, n_tiles)) / 3  # a thin last wave is quicker
+        return n_padded * (n_waves * n_panels * panel + 6.5e-5 * width + 2.6e-5 * tile_rows)
 
     def skipping(self, screen: float, skipped: float, n_passes: int) -> float:
         """A screen that skips this share of its panels, and gathers its rows from all over.

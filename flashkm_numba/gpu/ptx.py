@@ -87,6 +87,18 @@ def _vector_load(count: int) -> Any:
     return _primitive(lambda array, index: types.UniTuple(array.dtype, count), emit)
 
 
+def _emit_load_once(context: Any, builder: Any, given: Any, values: Any) -> Any:
+    bits, element = given[0].dtype.bitwidth, context.get_value_type(given[0].dtype)
+    address, words = _emit_address(context, builder, given, values), []
+    count, word = (2, _I64) if bits == 64 else (4, ir.IntType(max(16, bits)))
+    names, letter = ",".join(f"${i}" for i in range(count)), "hrl"[word.width // 32]
+    for offset in range(0, bits // 2, 16):  # a load has up to 16 bytes
+        text = f"ld.global.cs.v{count}.u{bits} {{{names}}}, [${count}+{offset}];"
+        constraints = [f"={letter}"] * count + ["l", "~{memory}"]
+        words += _asm(builder, text, constraints, [word] * count, [address])
+    return [builder.bitcast(builder.trunc(each, ir.IntType(bits)), element) for each in words]
+
+
 def _emit_vector_store(context: Any, builder: Any, given: Any, values: Any) -> None:
     count, dtype = len(given[2]), given[0].dtype
     vector = ir.Constant(ir.VectorType(context.get_value_type(dtype), count), ir.Undefined)
@@ -154,6 +166,9 @@ load4 = _vector_load(4)
 load2 = _vector_load(2)
 store4 = _primitive(types.void, _emit_vector_store)
 store2 = _primitive(types.void, _emit_vector_store)
+
+# load4_once is load4 from global memory, for values that should be the first to leave the cache.
+load4_once = _primitive(lambda array, index: types.UniTuple(array.dtype, 4), _emit_load_once)
 
 # prefetch(array, index) starts bringing that element's line into the cache, and does not wait.
 prefetch = _primitive(types.void, _emit_prefetch)

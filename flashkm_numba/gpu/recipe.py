@@ -60,6 +60,12 @@ class Slot:
     def flat(self) -> "Slot":
         return replace(self, shape=(self.size,), strides=(self.dtype.itemsize,))
 
+    def split(self, count: int) -> tuple["Slot", "Slot"]:
+        """The first so many along the first axis, and the others."""
+        head, rest = (count, *self.shape[1:]), (len(self) - count, *self.shape[1:])
+        offset = self.offset + count * self.strides[0]
+        return replace(self, shape=head), replace(self, offset=offset, shape=rest)
+
     def lines(self) -> list["Slot"]:
         """The parts along the first axis."""
         step, shape, strides = self.strides[0], self.shape[1:], self.strides[1:]

@@ -17,7 +17,7 @@ from flashkm_numba.gpu.kernels.screen_mma import mma_kernel
 from flashkm_numba.gpu.kernels.settle import resident_blocks, settle_kernel
 from flashkm_numba.gpu.recipe import Call, Duplicate, Fill, Slot, Step, call
 from flashkm_numba.gpu.rows import Rows, storage_of
-from flashkm_numba.gpu.tiles import Screen
+from flashkm_numba.gpu.tiles import Direct, Screen
 from flashkm_numba.interface import Indices
 
 _HUGE = 0x7F  # as every byte of a float32, 3e38
@@ -27,7 +27,7 @@ _GRANULE = 128  # rows that a warp certifies at a time
 class ScreenedAssignment(Assignment):
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        screen: Screen, n_frames: int = 1,
+        screen: Screen, n_frames: int = 1, stand_in: Direct | None = None,
     ) -> None:  # fmt: skip
         """Only a lone problem whose rows have labels can have more frames than one."""
         super().__init__(rows, center_starts, metric, centers, labels)
@@ -71,9 +71,8 @@ class ScreenedAssignment(Assignment):
             tallies=tallies,
         )
         self.radii = empty(0, np.float32)
-        direct = plan.stand_in(self.work, self.device)
-        self.stand_in = direct and DirectAssignment(
-            rows, center_starts, metric, centers, labels, direct
+        self.stand_in = stand_in and DirectAssignment(
+            rows, center_starts, metric, centers, labels, stand_in
         )
 
     def _lay_out(self, n_frames: int) -> Layout:
@@ -95,6 +94,11 @@ class ScreenedAssignment(Assignment):
         return call(kernel, self._n_blocks, threads, *arguments, shared=screen.shared_bytes)
 
     def steps(self, progress: Slot) -> list[Step]:
+        scan = self._scan(self._batch(progress), self.hard)
+        return [*self.screening(progress), *self._handing_over(progress), scan]
+
+    def screening(self, progress: Slot) -> list[Step]:
+        """The steps that leave only the hard rows."""
         rows, screen, batch = self.rows, self.screen, self._batch(progress)
         panels, doubts, operands = self.panels, self.doubts, self.operands
         frame, spans = self.layout.frame, self.layout.certifying_spans
@@ -121,8 +125,6 @@ class ScreenedAssignment(Assignment):
                 rows.points, self.centers, batch, doubts, self.hard, panels.labels, frame.order,
                 self.labels, self.metric, self.tile_rows, screen.width,
             ),
-            *self._handing_over(progress),
-            self._scan(batch, self.hard),
         ]  # fmt: skip
 
     def _handing_over(self, progress: Slot) -> list[Step]:
@@ -145,9 +147,9 @@ class SkippingAssignment(ScreenedAssignment):
 
     def __init__(
         self, rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
-        screen: Screen, place_labels: Slot, row_order: Slot,
+        screen: Screen, stand_in: Direct | None, place_labels: Slot, row_order: Slot,
     ) -> None:  # fmt: skip
-        super().__init__(rows, center_starts, metric, centers, labels, screen)
+        super().__init__(rows, center_starts, metric, centers, labels, screen, 1, stand_in)
         recipe, empty, n_panels = self.recipe, self.recipe.empty, len(self.panels.owners)
         self.panels = self.panels._replace(labels=place_labels)
         as_rows = Rows(recipe, center_starts, centers)

@@ -24,16 +24,17 @@ from flashkm_numba.interface import Indices
 
 class Sweeps(NamedTuple):
     assignment: Assignment
-    longest_burst: int
-    may_skip: bool
-    worth_a_look: bool  # at the rows that its screen leaves undecided
-    n_before_scan: int  # the steps after which a trial looks; 0 if there is none
     label: Steps  # for every problem, whatever its state
-    sweep: Steps = Steps()  # for the running ones, with the update
+    # The rest is for a fit.
+    sweep: Steps = Steps()  # for the running problems, with the update
     iteration: Steps = Steps()  # and with the move
+    longest_burst: int = 1
     counting: Steps = Steps()  # writes `sizes`
     measure: Steps = Steps()
     totals: Slot | None = None  # which that writes
+    may_skip: bool = False
+    worth_a_look: bool = False  # at the rows that its screen leaves undecided
+    n_before_scan: int = 0  # the steps after which a trial looks, if there can be one
 
 
 def sweeps(
@@ -45,9 +46,11 @@ def sweeps(
 ) -> Sweeps:  # fmt: skip
     """Without the inputs from `progress` on, it only labels. The last two make it skip."""
     rows, n_problems = Rows(recipe, starts, points, weights, facts), len(starts) - 1
-    work = rows.work(center_starts, metric)._replace(blinding=blinding)
-    choice = plan.choose_assign(work if progress else work._replace(n_passes=1), recipe.device)
-    common, may_skip = (rows, center_starts, metric, centers, labels), False
+    work, device = rows.work(center_starts, metric)._replace(blinding=blinding), recipe.device
+    choice = plan.choose_assign(work if progress else work._replace(n_passes=1), device)
+    common, stand_in = (rows, center_starts, metric, centers, labels), plan.stand_in(work, device)
+    if not progress and plan.worth_a_look(work, device):  # a trial would add a tenth to one pass
+        stand_in = plan.direct_kernels(rows.n_features, device)[0]
     assignment: Assignment
     if len(centers) == n_problems:
         assignment = OnlyCenter(*common)
@@ -60,22 +63,26 @@ def sweeps(
     elif isinstance(choice, Direct):
         assignment = DirectAssignment(*common, choice)
     elif place_labels and row_order:
-        assignment = SkippingAssignment(*common, choice, place_labels, row_order)
+        assignment = SkippingAssignment(*common, choice, stand_in, place_labels, row_order)
     else:
-        assignment = ScreenedAssignment(*common, choice, n_frames)
-        may_skip = n_frames == 1 and plan.may_skip(work, choice, recipe.device)
-    all_running = np.full((n_problems, rules.STATE + 1), rules.RUNNING)
-    label = Steps(assignment.steps(recipe.table(all_running, np.int64)))
-    is_screened = isinstance(assignment, ScreenedAssignment)
-    worth_a_look = is_screened and plan.worth_a_look(work, recipe.device)
-    has_trial = worth_a_look and not plan.stand_in(work, recipe.device)
-    burst = plan.burst(*work[:3], recipe.device)
-    labeling = assignment, burst, may_skip, worth_a_look, (len(label) - 1) * has_trial, label
+        assignment = ScreenedAssignment(*common, choice, n_frames, stand_in)
+    all_running = recipe.table(np.full((n_problems, rules.STATE + 1), rules.RUNNING), np.int64)
+    label = Steps(assignment.steps(all_running))
     if not (progress and limbs and sizes):
-        return Sweeps(*labeling)
+        return Sweeps(assignment, label)
     update = update_steps(rows, center_starts, labels, progress, limbs, summed)
     sweep = Steps(assignment.steps(progress) + update)
     move, _ = moves(recipe, center_starts, metric, centers, limbs, progress)
     measure, totals = passes.totaling(rows, center_starts, metric, centers, labels)
     counting = passes.counting(recipe, starts, center_starts, labels, sizes)
-    return Sweeps(*labeling, sweep, Steps(sweep + move), counting, measure, totals)
+    iterating = sweep, Steps(sweep + move), plan.burst(*work[:3], device)
+    parts = Sweeps(assignment, label, *iterating, counting, measure, totals)
+    if not isinstance(assignment, ScreenedAssignment):
+        return parts
+    worth_a_look = plan.worth_a_look(work, device)
+    has_trial = worth_a_look and (n_frames > 1 or not stand_in)
+    return parts._replace(
+        may_skip=n_frames == 1 and not row_order and plan.may_skip(work, assignment.screen, device),
+        worth_a_look=worth_a_look,
+        n_before_scan=has_trial * len(assignment.screening(progress)),
+    )

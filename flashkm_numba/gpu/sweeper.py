@@ -30,6 +30,7 @@ class Sweeper:
         self._sizes = runtime.xp.empty(len(model.centers), np.int64) if model.grid.n_limbs else None
         self._relocation: Program | None = None
         self._n_steps = self._n_relocating = 0  # those so far, and those of the coming ones
+        self._looks = [*tending.LOOKS]
         self._plan(Tactics(on_trial=CLEAR not in model.notes), None if fresh else labels)
 
     def _plan(self, tactics: Tactics, summed: Array | None) -> None:
@@ -56,8 +57,7 @@ class Sweeper:
 
     def _run_on_trial(self, part: Callable[[Sweeps], Steps]) -> None:
         """Stop before the scan, and start over by other tactics if that would take too long."""
-        has_sums = self.model.grid.n_limbs and not self._is_fresh
-        summed = self.runtime.upload(self.labels) if has_sums else None
+        summed = None if self._is_fresh else self.runtime.upload(self.labels)
         while n_before_scan := self.program.parts.n_before_scan:
             screening, rest = part(self.program.parts).cut(n_before_scan)
             self.program.run(screening)
@@ -77,23 +77,26 @@ class Sweeper:
 
     def step(self) -> None:
         """See `interface.Source.stepper`."""
-        if self._n_steps in tending.LOOKS:
-            self.tend(self._n_steps)
+        if self._looks and self._n_steps == self._looks[0]:
+            has_changed = self.tend(self._n_steps)
+            del self._looks[: 2 if has_changed else 1]  # a change is given time
         self.run(ITERATION)
         self._n_steps += 1
         if self._relocation and self._n_relocating:
             self._n_relocating -= 1
             self._relocation.run(self._relocation.parts[0])
 
-    def tend(self, n_done: int) -> None:
-        """After a sweep, suit the plan to what it showed."""
+    def tend(self, n_done: int) -> bool:
+        """After a sweep, suit the plan to what it showed. Is the program new?"""
         if not (self.program.parts.worth_a_look or self.program.parts.may_skip):
-            return
-        if better := tending.revised(self.tactics, self.program, self._subject, n_done):
-            if better.orders:
-                n_clusters = len(self.model.centers)
-                better.orders.sort_rows(self.runtime, n_clusters, self.labels, self._distances())
+            return False
+        better = tending.revised(self.tactics, self.program, self._subject, n_done)
+        if better and better.orders:
+            n_clusters = len(self.model.centers)
+            better.orders.sort_rows(self.runtime, n_clusters, self.labels, self._distances())
+        if better:
             self.replan(better)
+        return better is not None
 
     def _distances(self) -> Array:
         distances = self.runtime.xp.empty(len(self.labels), np.float64)

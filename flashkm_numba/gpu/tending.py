@@ -35,10 +35,10 @@ class Subject(NamedTuple):
 
 def after_trial(tactics: Tactics, program: Program, subject: Subject) -> Tactics | None:
     """Better tactics, if the scan that is about to start would cost more than starting over."""
-    work, n_hard = program.parts.assignment.work, _count_hard(program)
+    work, (n_doubts, n_hard) = program.parts.assignment.work, _count_undecided(program)
     if tactics.n_frames == 1 and 4 * _HARD_ROW * n_hard > work.n_rows:
         n_passes = min(subject.model.max_iter, _PASSES_AHEAD)
-        if _framing_saves(program, subject, n_hard, n_passes) > 0:
+        if _framing_saves(program, subject, n_doubts, n_hard, n_passes) > 0:
             return Tactics(n_frames=plan.count_frames(work, program.runtime.device), on_trial=True)
     return Tactics(blinding=True) if _is_blinded(work, n_hard) else None
 
@@ -54,10 +54,10 @@ def revised(tactics: Tactics, program: Program, subject: Subject, n_done: int) -
     blinded, saving = False, 0.0
     if program.parts.worth_a_look:
         # A starved fit shows no hard rows, which is as well: its centers are about to spread out.
-        n_hard = _count_hard(program)
+        n_doubts, n_hard = _count_undecided(program)
         blinded = _is_blinded(work, n_hard)
         if tactics.n_frames == 1 and (blinded or not tactics.orders):
-            saving = _framing_saves(program, subject, n_hard, n_left)
+            saving = _framing_saves(program, subject, n_doubts, n_hard, n_left)
     if not blinded:
         if tactics.orders:
             return None
@@ -68,16 +68,19 @@ def revised(tactics: Tactics, program: Program, subject: Subject, n_done: int) -
     return Tactics(blinding=True) if blinded else None
 
 
-def _count_hard(program: Program) -> int:
-    counts = program.fetch(program.parts.assignment.hard.counts).tolist()
-    return int(counts[N_HARD] + counts[N_HANDED_OVER])
+def _count_undecided(program: Program) -> tuple[int, int]:
+    """The doubts of the first problem or frame, and all hard rows."""
+    counts, tallies = program.fetch(program.parts.assignment.books)[:2].tolist()
+    return tallies[N_DOUBTS], counts[N_HARD] + counts[N_HANDED_OVER]
 
 
 def _is_blinded(work: Work, n_hard: int) -> bool:
     return n_hard > plan.most_hard(work) and not work.angular
 
 
-def _framing_saves(program: Program, subject: Subject, n_hard: int, n_left: int) -> float:
+def _framing_saves(
+    program: Program, subject: Subject, n_doubts: int, n_hard: int, n_left: int
+) -> float:
     """Microseconds a pass, if the undecided rows are among those that would get a near pivot."""
     assignment, runtime = program.parts.assignment, program.runtime
     work, n_frames = assignment.work, plan.count_frames(assignment.work, runtime.device)
@@ -87,7 +90,6 @@ def _framing_saves(program: Program, subject: Subject, n_hard: int, n_left: int)
     def saves(share: float) -> float:
         return plan.framing_saves(work, assignment.screen, runtime.device, share, n_left)
 
-    n_doubts = int(program.fetch(assignment.doubts.tallies)[0, N_DOUBTS])
     share = (n_doubts + _HARD_ROW * n_hard) / work.n_rows
     if saves(share) <= 0:
         return 0

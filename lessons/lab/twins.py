@@ -31,6 +31,7 @@ def rows_of(points: Any, problem: int) -> Any:
 
 
 @twin(ptx.load4)
+@twin(ptx.load4_once)
 def load4(array: Any, index: Any) -> Any:
     return array.load_run(_pair(array, index), 4)
 

@@ -25,7 +25,7 @@ from flashkm_numba.gpu.kernels.totals import (
 )
 from flashkm_numba.gpu.kernels.warp import team_mask
 from flashkm_numba.gpu.kernels.wide import clear
-from flashkm_numba.gpu.ptx import load4, rows_of
+from flashkm_numba.gpu.ptx import load4_once, rows_of
 from flashkm_numba.interface import Array
 
 _BOARD_WORDS = 8
@@ -73,7 +73,7 @@ def segments_kernel(storage: Storage, most_limbs: int, scaled: bool, bundle: int
         """Past the row's end, its last features are read again."""
         last = uint32(points.shape[1] - 1)
         if aligned:
-            four = load4(points, (row, uint32(min(uint32(4 * quad), uint32(last - 3)))))
+            four = load4_once(points, (row, uint32(min(uint32(4 * quad), uint32(last - 3)))))
             values[0], values[1], values[2], values[3] = four
         else:
             for j in range(4):
