@@ -206,6 +206,7 @@ def _label_errors(data: str, dtype: str) -> Case:
 EXTRAS: dict[str, tuple[str, Callable[[], Case]]] = {
     "predict-1": ("float32", partial(_predict, Shape(1, 1, 128, 1024))),
     "predict-1M": ("float32", partial(_predict, SHAPES["mid"])),
+    "predict-tight": ("float32", partial(_predict, SHAPES["mid"]._replace(data="tight"))),
     "default": ("float32", _default_call),
     "ragged": ("float16", _ragged),
     "small-batch": ("float16", _small_batch),
