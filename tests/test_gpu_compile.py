@@ -2,6 +2,9 @@
 
 import ast
 import re
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numba
@@ -144,8 +147,7 @@ def test_a_helper_leaves_machine_code_where_this_process_looks(small_calls, monk
 def test_what_a_dead_helper_claimed_is_compiled_here(small_calls, monkeypatch):
     monkeypatch.setattr(helpers, "_claim", lambda _: False)
     monkeypatch.setattr(helpers, "_PATIENCE_SECONDS", np.inf)
-    with helpers.hired(worth_starting=True) as crew:
-        crew._helpers[0].kill()
+    monkeypatch.setattr(helpers, "_start", lambda _: subprocess.Popen([sys.executable, "-c", ""]))
     assert len(compiled.machine_code(small_calls, (9, 0))) == 2
 
 
@@ -158,6 +160,24 @@ def test_helpers_stay_for_the_next_list_and_then_go(small_calls, monkeypatch):
     helper.wait(timeout=60)
     with helpers.hired(worth_starting=False) as third:
         assert third is None
+
+
+def test_a_crew_that_has_lost_a_helper_is_replaced(small_calls):
+    with helpers.hired(worth_starting=True) as first:
+        first._helpers[0].kill()
+        first._helpers[0].wait()
+    with helpers.hired(worth_starting=True) as second:
+        assert second.is_whole()
+    assert not first._folder.exists()
+
+
+def test_helpers_clean_up_after_an_employer_that_was_killed():
+    code = "import os, flashkm_numba.gpu.helpers as h; print(h.Crew(1)._folder); os._exit(0)"
+    folder = Path(subprocess.check_output([sys.executable, "-uc", code], text=True).strip())
+    deadline = time.monotonic() + 60
+    while folder.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not folder.exists()
 
 
 def test_machine_code_is_kept_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):

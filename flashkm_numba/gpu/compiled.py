@@ -113,21 +113,22 @@ def _waiting(kernel: Any) -> Any:
     return cuda.jit(launch_bounds=kernel.targetoptions.get("launch_bounds"))(waiting)
 
 
-def cubins_of(calls: Iterable[Call], cc: tuple[int, int]) -> list[bytes]:
+def cubins_of(calls: Iterable[Call], cc: tuple[int, int]) -> dict[Path, bytes]:
     """From the cache, or else into it. Threads link some kernels while Numba types the next."""
-    cubins: list[bytes | Future[bytes]] = []
+    cubins: dict[Path, bytes] = {}
+    linking: dict[Path, Future[bytes]] = {}
     with uncollected(), ThreadPoolExecutor(2) as linkers:
         for call in calls:
             path = _path(call, cc)
             if cubin := _read(path):
-                cubins.append(cubin)
+                cubins[path] = cubin
                 continue
             kernel, signature = call.kernel, [*map(numba_type, call.arguments)]
             if launches_early(cc):
                 kernel, signature = _waiting(kernel), [types.Tuple(signature)]
             code = compile_unlinked(kernel, signature, cc)
-            cubins.append(linkers.submit(_link_and_keep, code, cc, path))
-    return [cubin if isinstance(cubin, bytes) else cubin.result() for cubin in cubins]
+            linking[path] = linkers.submit(_link_and_keep, code, cc, path)
+    return cubins | {path: future.result() for path, future in linking.items()}
 
 
 def warm_up() -> None:
@@ -136,23 +137,26 @@ def warm_up() -> None:
     link(compile_unlinked(cuda.jit(lambda: None), [], cc), cc)
 
 
-def _compile_with_helpers(calls: list[Call], cc: tuple[int, int]) -> None:
-    """Fill the cache, if it can be written and there are helpers."""
+def _compile_with_helpers(calls: list[Call], cc: tuple[int, int]) -> dict[Path, bytes]:
+    """This process's share, if there are helpers. They leave theirs in the cache."""
     with suppress(OSError):
         _folder().mkdir(parents=True, exist_ok=True)
     names = {call.kernel.py_func.__name__ for call in calls}
     is_much = len(calls) >= _LONG_LIST or not names.isdisjoint(_FIRST_OF_MANY)
     with hired(is_much and os.access(_folder(), os.W_OK)) as crew:
-        if crew:
-            calls = sorted(calls, key=lambda call: call.kernel.py_func.__name__ not in _SLOWEST)
-            cubins_of(crew.share(calls, cc), cc)
-            crew.wait_for([_path(call, cc) for call in calls])
+        if not crew:
+            return {}
+        calls = sorted(calls, key=lambda call: call.kernel.py_func.__name__ not in _SLOWEST)
+        own = cubins_of(crew.share(calls, cc), cc)
+        crew.wait_for([path for call in calls if (path := _path(call, cc)) not in own])
+        return own
 
 
 def machine_code(calls: list[Call], cc: tuple[int, int]) -> list[tuple[str, bytes]]:
     """Each call's entry point and cubin."""
-    missing = [call for call in calls if not os.path.exists(_path(call, cc))]
-    if missing:
-        _compile_with_helpers(missing, cc)
-    done = cubins_of(calls, cc)
-    return [(re.findall(rb"\.text\.(_Z\w+)", cubin)[0].decode(), cubin) for cubin in done]
+    paths = [_path(call, cc) for call in calls]
+    by_path = dict(zip(paths, calls, strict=True))
+    missing = [call for path, call in by_path.items() if not os.path.exists(path)]
+    done = _compile_with_helpers(missing, cc) if missing else {}
+    done |= cubins_of((call for path, call in by_path.items() if path not in done), cc)
+    return [(re.findall(rb"\.text\.(_Z\w+)", done[path])[0].decode(), done[path]) for path in paths]

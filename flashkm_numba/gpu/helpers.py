@@ -7,12 +7,13 @@ it. Helpers put what they finish in the cache on disk. What they fail to finish 
 import atexit
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module, util
 from pathlib import Path
 from threading import Timer
@@ -35,13 +36,22 @@ class Crew:
     """Helpers, which last until they are dismissed."""
 
     def __init__(self, n_helpers: int) -> None:
-        with ExitStack() as stack:
-            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            self._folder, self._helpers = Path(stack.enter_context(folder)), []
-            for _ in range(n_helpers):
-                self._helpers.append(stack.enter_context(_start(self._folder)))
-                stack.callback(self._helpers[-1].kill)
-            self.dismiss = stack.pop_all().close
+        self._employer, self._folder = os.getpid(), Path(tempfile.mkdtemp())
+        self._helpers: list[subprocess.Popen[bytes]] = []
+        with suppress(OSError):
+            self._helpers.extend(_start(self._folder) for _ in range(n_helpers))
+
+    def is_whole(self) -> bool:
+        """Not if a helper has failed or taken a Ctrl-C, nor in a forked child."""
+        is_own = os.getpid() == self._employer
+        return is_own and {helper.poll() for helper in self._helpers} == {None}
+
+    def dismiss(self) -> None:
+        if os.getpid() == self._employer:
+            for helper in self._helpers:
+                helper.kill()
+                helper.wait()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def share(self, calls: list["Call"], cc: tuple[int, int]) -> Iterator["Call"]:
         """Post an order for each call, and give those that no helper has claimed by then."""
@@ -58,9 +68,9 @@ class Crew:
     def wait_for(self, paths: list[Path]) -> None:
         """Until these files are there, or a helper has failed, or it takes too long."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline and not all(map(os.path.exists, paths)):
-            if any(helper.poll() is not None for helper in self._helpers):
-                return
+        while (
+            self.is_whole() and time.monotonic() < deadline and not all(map(os.path.exists, paths))
+        ):
             time.sleep(_POLL_SECONDS)
 
 
@@ -70,10 +80,7 @@ _idle: list[tuple[Crew, object]] = []  # each with a token for this spell of idl
 @contextmanager
 def hired(worth_starting: bool) -> Iterator[Crew | None]:
     """An idle crew, or else a new one if there are cores and memory to spare."""
-    try:
-        crew: Crew | None = _idle.pop()[0]
-    except IndexError:
-        crew = _new_crew() if worth_starting else None
+    crew = _idle_crew() or (_new_crew() if worth_starting else None)
     try:
         yield crew
     finally:
@@ -82,6 +89,14 @@ def hired(worth_starting: bool) -> Iterator[Crew | None]:
             timer = Timer(_IDLE_SECONDS, _end, [spell])
             timer.daemon = True
             timer.start()
+
+
+def _idle_crew() -> Crew | None:
+    with suppress(IndexError):
+        while not (crew := _idle.pop()[0]).is_whole():
+            crew.dismiss()
+        return crew
+    return None
 
 
 def _new_crew() -> Crew | None:
@@ -138,7 +153,7 @@ def _named(module: str, name: str, constants: tuple[Any, ...] | None) -> Any:
 
 
 def _serve(folder: Path, employer: psutil.Process) -> None:
-    """A helper's life. It ends by itself if its employer is killed."""
+    """A helper's life. It returns only if its employer has ended without dismissing it."""
     from flashkm_numba.gpu.compiled import cubins_of, warm_up
 
     warm_up()
@@ -154,4 +169,6 @@ def _serve(folder: Path, employer: psutil.Process) -> None:
 if __name__ == "__main__":
     # The package's own code would only import scikit-learn, which takes as long as a kernel.
     sys.modules["flashkm_numba"] = util.module_from_spec(util.find_spec("flashkm_numba"))  # type: ignore[arg-type]
-    _serve(Path(sys.argv[1]), psutil.Process(int(sys.argv[2])))
+    with suppress(psutil.NoSuchProcess):
+        _serve(Path(sys.argv[1]), psutil.Process(int(sys.argv[2])))
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
