@@ -184,7 +184,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 run = fitting.fit_best(rows, backend, settings)
                 results = [arrays.wrap(a, kind) for a in (run.centers, run.labels, run.sizes)]
                 n_distinct = self.n_clusters
-                if run.state != rules.STILL:
+                if run.state != rules.STILL:  # which has no empty cluster
                     n_distinct = int(np.count_nonzero(backend.download(run.sizes)))
         self._match_feature_names(X, reset=True)
         self.n_features_in_ = rows.points.shape[1]

@@ -52,7 +52,7 @@ class Run(NamedTuple):
     sizes: Array
     inertia: float
     n_iter: int
-    state: int  # see `rules.CONVERGED`
+    state: int  # a final one; `rules` lists them
     history: NDArray[Any]
 
 

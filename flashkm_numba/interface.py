@@ -6,7 +6,7 @@ those of problem `p`. `Array` is the back end's own kind (NumPy or CuPy); `NDArr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -55,7 +55,6 @@ class Model:
     sums: Array  # int64 [all centers, n_limbs, n_features + 1]; the last column is the weight
     progress: Array  # int64, with a row for each problem; see `rules.STATE` for its columns
     workspace: Any = None  # whatever the back end derives from the centers
-    notes: set[str] = field(default_factory=set)  # what blocks have found out; parts share them
 
     def part(self, problems: slice) -> "Model":
         """The model of just these problems, for a sweep. It shares its arrays with the whole."""
@@ -124,9 +123,10 @@ class Source(Protocol):
         """Label the rows of every problem, whatever its state, and leave the model alone."""
 
     def measure(self, model: Model, distances: Array | None = None) -> Any:
-        """Total weight * distance to the labeled centers: int64 [n_problems, exact.TOTAL_LIMBS].
+        """Total weight * distance to the labeled centers, on the host.
 
-        They are on the host. Given `distances`, it writes each row's own there instead, as float64.
+        That is int64 [n_problems, exact.TOTAL_LIMBS]. Given `distances`, it writes each row's own
+        float64 distance there instead, and what it returns means nothing.
         """
 
     def sizes(self, model: Model) -> Array:

@@ -27,7 +27,7 @@ class Fit:
     labels: Array
     inertia: NDArray[np.float64]
     n_iter: Indices
-    states: list[int]  # see `rules.CONVERGED`
+    states: list[int]  # final ones; `rules` lists them
     # Only a detailed fit has these two.
     sizes: Array | None
     history: list[NDArray[Any]]  # for each problem, a `rules.HISTORY` entry an iteration
@@ -105,7 +105,9 @@ def run(
     step = source.stepper(model)
     burst, longest_burst = source.bursts(model)
     n_steps = _next_burst(burst, longest_burst, model.max_iter)
-    history = [bytearray() for _ in range(len(model.starts) - 1 if detailed else 0)]
+    n_problems = len(model.starts) - 1
+    has_history = detailed and n_problems <= MOST_PROBLEMS_WITH_HISTORY
+    history = [bytearray() for _ in range(n_problems if has_history else 0)]
     starved = False
     while True:
         if starved:
@@ -126,7 +128,7 @@ def run(
         is_calm = progress[:, rules.LAST_CHANGED].sum() < _CALM * source.starts[-1]
         burst = _STARVED_BURST if starved else (2 if is_calm else 8) * n_steps
         n_steps = _next_burst(burst, longest_burst, n_left)
-    if states.count(rules.STILL) < len(states):
+    if states.count(rules.STILL) < n_problems:
         source.label(model)
     sizes = source.sizes(model) if detailed else None
     entries = [np.frombuffer(each, rules.HISTORY) for each in history]

@@ -10,8 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from flashkm_numba import devices, lloyd, rules
-from flashkm_numba.gpu import plan, sweeper
+from flashkm_numba.gpu import plan
 from flashkm_numba.gpu.recipe import Fill, Steps
+from flashkm_numba.gpu.tending import Tactics
 from flashkm_numba.grid import center_dtype, choose_grid
 from reference import oracle
 
@@ -44,7 +45,7 @@ def prepare(backend, points, centers, metric=rules.EUCLIDEAN, max_iter=1, trial=
     centers = backend.upload(centers, center_dtype(points.dtype))
     starts, grid = np.array([0, len(centers)]), choose_grid(block, metric)
     model = lloyd.new_model(backend, centers, starts, metric, grid, max_iter)
-    model.notes = set() if trial else {sweeper.CLEAR}
+    block.sweeper(model, whole_fit=True).tactics = Tactics(on_trial=trial)
     return block, model
 
 

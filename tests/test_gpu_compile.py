@@ -59,8 +59,7 @@ def launches(cc, n_features, dtype, scattered=False):
         centers, _ = backend.adopt(np.zeros((n_clusters, n_features), dtype), "f4", True)
         center_starts = np.array([0, n_clusters])
         model = lloyd.new_model(backend, centers, center_starts, rules.COSINE, grid)
-        block.sweep(model)
-        backend.move(model)
+        block.stepper(model)()
         if n_clusters > 2:
             block.sweeper(model).replan(
                 Tactics(orders=Orders(np.zeros(768, np.int32), block.labels))

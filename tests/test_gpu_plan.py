@@ -106,11 +106,11 @@ def scratch_bytes(card, n_problems, n_rows, n_features, n_clusters, skips):
         1 if skips else plan.count_frames(Work(n_all, n_features, n_clusters, n_problems), card)
     )
     facts = steps * n_rows, steps * n_clusters, rules.COSINE, False, n_frames
-    fit, lone_pass = (
+    fit, chunk = (
         Recipe(card, sweeps, facts, forms),
-        Recipe(card, sweeps, (*facts[:4], 1), forms[:5]),
+        Recipe(card, sweeps, (*facts[:4], 1), forms[:7]),
     )
-    return max(recipe.scratch_bytes + len(recipe.take_tables()) for recipe in (fit, lone_pass))
+    return max(recipe.scratch_bytes + len(recipe.take_tables()) for recipe in (fit, chunk))
 
 
 @pytest.mark.parametrize("card", ALL_CARDS)

@@ -133,8 +133,8 @@ def test_the_tensor_cores_drift_no_more_than_assumed(name, n_features, monkeypat
     centers = np.full((2, n_features), -(2.0**-11), np.float32)
     centers[:, 0] = 0.5, -0.5
     with opened(name) as backend:
-        block, model = prepare(backend, points, centers)
         monkeypatch.setattr(Rows, "frame", lambda rows, shifted, f=Rows.frame: f(rows, False))
+        block, model = prepare(backend, points, centers)
         block.label(model)
         program = block.sweeper(model).program
         assignment = program.parts.assignment

@@ -1,4 +1,4 @@
-"""A long screen is looked at before its first scan, and starts over if it is blinded."""
+"""A long screen is looked at before a fit's first scan, and starts over if it is blinded."""
 
 from contextlib import nullcontext
 
@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from flashkm_numba import KMeans, lloyd, rules
 from flashkm_numba.gpu import plan, tending
 from flashkm_numba.gpu.kernels.doubts import N_HANDED_OVER, N_HARD
+from flashkm_numba.gpu.tending import Tactics
 from flashkm_numba.gpu.tiles import Screen
 from reference import contract, datasets, oracle
 from tests.gpu_labeling import EMULATED, REAL, opened, prepare
@@ -85,7 +86,7 @@ def test_rows_that_no_center_reaches_can_join_frames(name, verdicts):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_starting_over_leaves_the_sums_and_the_history_alone(gpu_target, streams, verdicts):
+def test_a_blinded_screen_leaves_the_sums_and_the_history_alone(gpu_target, streams, verdicts):
     n_points, n_clusters = gpu_target.size((20_002, 600), (184, 80))
     points = tight_groups(n_points)
     settings = {"init": points[:n_clusters], "max_iter": 2, "tol": 0}
@@ -94,14 +95,29 @@ def test_starting_over_leaves_the_sums_and_the_history_alone(gpu_target, streams
     on_cpu = KMeans(n_clusters, device="cpu", **settings).fit(points)
     contract.check_same_bits(model, on_cpu)
     assert_array_equal(model.history_, on_cpu.history_)
-    assert sum(map(bool, verdicts)) >= (6 if streams else 1)
+    assert any(verdicts) != streams
 
 
-def test_only_the_first_chunk_of_plain_data_is_tried(gpu_target, verdicts):
+def test_plain_data_is_tried_once(gpu_target, verdicts):
     points = datasets.gaussian(90, 5)
-    with streamed(30):
-        gpu_target.fit(points, init=points[:3], max_iter=2, tol=0)
+    gpu_target.fit(points, init=points[:3], max_iter=3, tol=0)
     assert verdicts == [None]
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_a_later_trial_starts_over_from_the_labels_of_the_sums(name, monkeypatch):
+    points, results = datasets.gaussian(90, 5), []
+    for verdict in (None, Tactics(blinding=True)):
+        with opened(name) as backend:
+            block, model = prepare(backend, points, points[:4], max_iter=9)
+            sweeper = block.sweeper(model)
+            sweeper.step()
+            sweeper.replan(Tactics(on_trial=True))
+            monkeypatch.setattr(tending, "after_trial", lambda *_, answer=verdict: answer)
+            sweeper.step()
+            assert sweeper.tactics.blinding == bool(verdict)
+            results.append([*map(backend.download, (model.sums, model.progress))])
+    np.testing.assert_equal(*results)
 
 
 @pytest.mark.parametrize("name", BACK_ENDS)

@@ -67,14 +67,14 @@ class GpuBlock:
         inputs = self.points, self.weights
         return Program(self.runtime, passes.survey, (self.starts,), *inputs).result()
 
-    def sweeper(self, model: Model) -> Sweeper:
-        """It is kept for the next call with this model."""
+    def sweeper(self, model: Model, whole_fit: bool = False) -> Sweeper:
+        """The first call with a model makes it, and later ones get the same."""
         if not (self._sweeper and self._sweeper.model is model):
             self._sweeper = None  # frees its buffers first
             if fresh := self._labels is None:
                 self._labels = self.runtime.xp.empty(self.n_rows, np.int32)
-            rows = self._rows(model.metric)
-            self._sweeper = Sweeper(self.runtime, self.starts, rows, self._labels, fresh, model)
+            inputs = self.starts, self._rows(model.metric), self._labels
+            self._sweeper = Sweeper(self.runtime, *inputs, fresh, model, whole_fit)
         return self._sweeper
 
     def sweep(self, model: Model) -> None:
@@ -84,7 +84,8 @@ class GpuBlock:
         self.sweeper(model).run(LABEL)
 
     def stepper(self, model: Model) -> Callable[[], None]:
-        return self.sweeper(model).step
+        self._sweeper = None
+        return self.sweeper(model, whole_fit=True).step
 
     def relocate(self, model: Model) -> None:
         self.sweeper(model).relocate()
@@ -92,9 +93,9 @@ class GpuBlock:
     def _fitting(self, model: Model) -> Sweeper | None:
         """This model's sweeper, if it is a fit's, which measures and counts with no new program."""
         sweeper = self._sweeper
-        return sweeper if sweeper and sweeper.model is model and model.grid.n_limbs else None
+        return sweeper if sweeper and sweeper.model is model and sweeper.whole_fit else None
 
-    def measure(self, model: Model, distances: Array | None = None) -> Array:
+    def measure(self, model: Model, distances: Array | None = None) -> Indices | None:
         if distances is None and (sweeper := self._fitting(model)):
             return sweeper.measure()
         program = Program(

@@ -28,10 +28,7 @@ from flashkm_numba.gpu.recipe import Call, Slot
 
 _PACKAGE = Path(__file__).parent.parent
 _LONG_LIST = 5  # kernels that repay starting helpers
-_FIRST_OF_MANY = {
-    "survey",
-    "adopt_centers",
-}  # a call runs these first, so the others are missing too
+_FIRST_OF_MANY = {"survey", "adopt_centers"}  # if a call lacks its first kernel, it lacks others
 _SLOWEST = {"sum_segments", "update", "flash_assign_hopper"}  # to compile, so they go first
 _SOURCES = (
     "gpu/kernels/*.py",

@@ -5,6 +5,7 @@ it. Helpers put what they finish in the cache on disk. What they fail to finish 
 """
 
 import atexit
+import itertools
 import os
 import pickle
 import shutil
@@ -37,6 +38,7 @@ class Crew:
 
     def __init__(self, n_helpers: int) -> None:
         self._employer, self._folder = os.getpid(), Path(tempfile.mkdtemp())
+        self._numbers = itertools.count()  # of the orders
         self._helpers: list[subprocess.Popen[bytes]] = []
         with suppress(OSError):
             self._helpers.extend(_start(self._folder) for _ in range(n_helpers))
@@ -55,14 +57,15 @@ class Crew:
 
     def share(self, calls: list["Call"], cc: tuple[int, int]) -> Iterator["Call"]:
         """Post an order for each call, and give those that no helper has claimed by then."""
-        orders = [self._folder / f"{index:04}.order" for index in range(len(calls))]
+        orders = [self._folder / f"{next(self._numbers):06}.order" for _ in calls]
+        posted = set()
         for order, call in zip(orders, calls, strict=True):
             draft = order.with_suffix(".draft")
             with suppress(OSError):
                 draft.write_bytes(pickle.dumps((call._replace(kernel=_name(call.kernel)), cc)))
-                draft.replace(order)
+                posted.add(draft.replace(order))
         for order, call in zip(orders, calls, strict=True):
-            if _claim(order):
+            if _claim(order) or order not in posted:
                 yield call
 
     def wait_for(self, paths: list[Path]) -> None:

@@ -54,7 +54,7 @@ def totaling(
     rows: Rows, center_starts: Indices, metric: int, centers: Slot, labels: Slot,
     distances: Slot | None = None,
 ) -> tuple[Steps, Slot]:  # fmt: skip
-    """The steps of that, and the totals that they write."""
+    """The steps of `measure`, and the totals that they write."""
     empty, table = rows.recipe.empty, rows.recipe.table
     totals = empty((len(center_starts) - 1, exact.TOTAL_LIMBS), np.int64)
     outputs = distances or empty(0, np.float64), totals
@@ -85,7 +85,7 @@ def count(
 def counting(
     recipe: Recipe, starts: Indices, center_starts: Indices, labels: Slot, sizes: Slot
 ) -> Steps:
-    """The steps of that."""
+    """The steps of `count`."""
     n_blocks, threads = occupancy.update_blocks(len(starts) - 1, recipe.device)
     spans = recipe.table(schedule.spans(starts, n_blocks, threads))
     n_words = min(schedule.longest(center_starts), plan.shared_words(recipe.device))

@@ -25,13 +25,13 @@ from flashkm_numba.interface import Indices
 class Sweeps(NamedTuple):
     assignment: Assignment
     label: Steps  # for every problem, whatever its state
-    # The rest is for a fit.
     sweep: Steps = Steps()  # for the running problems, with the update
-    iteration: Steps = Steps()  # and with the move
+    # The rest is for a whole fit.
+    iteration: Steps = Steps()  # a sweep and a move
     longest_burst: int = 1
-    counting: Steps = Steps()  # writes `sizes`
-    measure: Steps = Steps()
-    totals: Slot | None = None  # which that writes
+    counting: Steps = Steps()  # writes the input `sizes`
+    measure: Steps = Steps()  # writes `totals`
+    totals: Slot | None = None
     may_skip: bool = False
     worth_a_look: bool = False  # at the rows that its screen leaves undecided
     n_before_scan: int = 0  # the steps after which a trial looks, if there can be one
@@ -44,12 +44,16 @@ def sweeps(
     sizes: Slot | None = None, summed: Slot | None = None, place_labels: Slot | None = None,
     row_order: Slot | None = None,
 ) -> Sweeps:  # fmt: skip
-    """Without the inputs from `progress` on, it only labels. The last two make it skip."""
+    """It can label; given `progress` and `limbs`, sweep; and given `sizes`, do a whole fit.
+
+    See `update_steps` for `summed`. The last two inputs make it skip.
+    """
     rows, n_problems = Rows(recipe, starts, points, weights, facts), len(starts) - 1
     work, device = rows.work(center_starts, metric)._replace(blinding=blinding), recipe.device
     choice = plan.choose_assign(work if progress else work._replace(n_passes=1), device)
     common, stand_in = (rows, center_starts, metric, centers, labels), plan.stand_in(work, device)
-    if not progress and plan.worth_a_look(work, device):  # a trial would add a tenth to one pass
+    is_long = plan.worth_a_look(work, device)
+    if is_long and not sizes:  # only a whole fit is looked at, so the device must guard this one
         stand_in = plan.direct_kernels(rows.n_features, device)[0]
     assignment: Assignment
     if len(centers) == n_problems:
@@ -68,21 +72,23 @@ def sweeps(
         assignment = ScreenedAssignment(*common, choice, n_frames, stand_in)
     all_running = recipe.table(np.full((n_problems, rules.STATE + 1), rules.RUNNING), np.int64)
     label = Steps(assignment.steps(all_running))
-    if not (progress and limbs and sizes):
+    if not (progress and limbs):
         return Sweeps(assignment, label)
     update = update_steps(rows, center_starts, labels, progress, limbs, summed)
     sweep = Steps(assignment.steps(progress) + update)
+    if not sizes:
+        return Sweeps(assignment, label, sweep)
     move, _ = moves(recipe, center_starts, metric, centers, limbs, progress)
-    measure, totals = passes.totaling(rows, center_starts, metric, centers, labels)
-    counting = passes.counting(recipe, starts, center_starts, labels, sizes)
-    iterating = sweep, Steps(sweep + move), plan.burst(*work[:3], device)
-    parts = Sweeps(assignment, label, *iterating, counting, measure, totals)
+    parts = Sweeps(
+        assignment, label, sweep, Steps(sweep + move), plan.burst(*work[:3], device),
+        passes.counting(recipe, starts, center_starts, labels, sizes),
+        *passes.totaling(rows, center_starts, metric, centers, labels),
+    )  # fmt: skip
     if not isinstance(assignment, ScreenedAssignment):
         return parts
-    worth_a_look = plan.worth_a_look(work, device)
-    has_trial = worth_a_look and (n_frames > 1 or not stand_in)
+    has_trial = is_long and (n_frames > 1 or not stand_in)
     return parts._replace(
         may_skip=n_frames == 1 and not row_order and plan.may_skip(work, assignment.screen, device),
-        worth_a_look=worth_a_look,
-        n_before_scan=has_trial * len(assignment.screening(progress)),
+        worth_a_look=is_long,
+        n_before_scan=len(assignment.screening(progress)) if has_trial else 0,
     )

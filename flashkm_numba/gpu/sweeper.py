@@ -13,25 +13,29 @@ from flashkm_numba.gpu.tending import Tactics
 from flashkm_numba.interface import Array, Indices, Model
 
 LABEL, SWEEP, ITERATION = map(attrgetter, ("label", "sweep", "iteration"))
-CLEAR = "a plain screen has passed its trial"  # a note on a model, which spares later chunks theirs
 
 _STEPS_THAT_RELOCATE = 3  # after one that had to; another few launches cost less than a wait
 
 
 class Sweeper:
-    """`rows` are the inputs of a `rows.Rows`. `fresh` labels hold nothing yet, and count as -1."""
+    """`rows` are the inputs of a `rows.Rows`. `fresh` labels hold nothing yet, and count as -1.
+
+    Only the sweeper of a `whole_fit` can step, count and measure, and only its plan changes. A
+    chunk or a lone pass would lose too much by waiting to look.
+    """
 
     def __init__(
         self, runtime: Runtime, starts: Indices, rows: tuple[Array, ...], labels: Array,
-        fresh: bool, model: Model,
+        fresh: bool, model: Model, whole_fit: bool,
     ) -> None:  # fmt: skip
+        self.whole_fit = whole_fit
         self.runtime, self.rows, self.labels, self.model = runtime, rows, labels, model
         self._facts = starts, model.starts, model.metric
-        self._sizes = runtime.xp.empty(len(model.centers), np.int64) if model.grid.n_limbs else None
+        self._sizes = runtime.xp.empty(len(model.centers), np.int64) if whole_fit else None
         self._relocation: Program | None = None
         self._n_steps = self._n_relocating = 0  # those so far, and those of the coming ones
         self._looks = [*tending.LOOKS]
-        self._plan(Tactics(on_trial=CLEAR not in model.notes), None if fresh else labels)
+        self._plan(Tactics(on_trial=whole_fit), None if fresh else labels)
 
     def _plan(self, tactics: Tactics, summed: Array | None) -> None:
         """The model's sums stand for the labels `summed`."""
@@ -64,8 +68,6 @@ class Sweeper:
             if not (better := tending.after_trial(self.tactics, self.program, self._subject)):
                 self.program.run(rest)
                 self.tactics = self.tactics._replace(on_trial=False)
-                if self.tactics == Tactics():
-                    self.model.notes.add(CLEAR)
                 return
             del self.program
             self._plan(better, summed)
@@ -77,9 +79,8 @@ class Sweeper:
 
     def step(self) -> None:
         """See `interface.Source.stepper`."""
-        if self._looks and self._n_steps == self._looks[0]:
-            has_changed = self.tend(self._n_steps)
-            del self._looks[: 2 if has_changed else 1]  # a change is given time
+        if self._n_steps in self._looks and self.tend(self._n_steps):
+            self._looks = [n for n in self._looks if n > self._n_steps][1:]  # give the change time
         self.run(ITERATION)
         self._n_steps += 1
         if self._relocation and self._n_relocating:
@@ -88,7 +89,9 @@ class Sweeper:
 
     def tend(self, n_done: int) -> bool:
         """After a sweep, suit the plan to what it showed. Is the program new?"""
-        if not (self.program.parts.worth_a_look or self.program.parts.may_skip):
+        parts = self.program.parts
+        awaits_trial = self.tactics.on_trial and parts.n_before_scan  # so it has not run yet
+        if awaits_trial or not (parts.worth_a_look or parts.may_skip):
             return False
         better = tending.revised(self.tactics, self.program, self._subject, n_done)
         if better and better.orders:
@@ -105,12 +108,12 @@ class Sweeper:
         return distances
 
     def sizes(self) -> Array:
-        """For a model with sums, see `interface.Source.sizes`."""
+        """See `interface.Source.sizes`."""
         self.program.run(self.program.parts.counting)
         return self._sizes
 
     def measure(self) -> Indices:
-        """Likewise."""
+        """See `interface.Source.measure`."""
         self.program.run(self.program.parts.measure)
         return self.program.fetch(self.program.parts.totals)
 

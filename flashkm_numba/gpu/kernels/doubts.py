@@ -15,14 +15,14 @@ N_COUNTS = 3
 # The columns of `tallies`, which has a row for each problem. All but the last hold the bits of a
 # float32: the largest over the problem's centers.
 LONGEST, ROUGHEST, COARSEST, DISCOUNT, OFF_UNIT, N_DOUBTS = range(6)
-TALLY_COLUMNS = 6
+TALLY_COLUMNS = 6  # a row of them also has room for `counts`
 
 
 class Hard(NamedTuple):
     """Rows that must be compared with every center."""
 
     rows: Array  # int32 [n_rows, 2]: problem, row
-    counts: Array  # int32 [N_COUNTS]
+    counts: Array  # int32, at least N_COUNTS
 
 
 class Doubts(NamedTuple):
