@@ -100,7 +100,8 @@ def compile_seconds(shape: Shape, dtype: str, candidate: Candidate, device: plan
     points = form(shape.n_points, shape.n_features, dtype=dtype)
     centers = form(shape.n_clusters, shape.n_features, dtype="float32")
     forms = points, None, None, centers, form(shape.n_points, dtype="int32")
-    recipe = Recipe(device, writer(candidate), facts, forms)
+    with patch.object(plan, "worth_a_look", lambda *_: False):  # a fit has no need of its guard
+        recipe = Recipe(device, writer(candidate), facts, forms)
     calls = [step for step in recipe.all_steps() if isinstance(step, Call)]
     start = process_time()
     compiled.cubins_of(calls, device.capability)
