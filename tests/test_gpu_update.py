@@ -85,6 +85,7 @@ def check_updates(name, sizes, n_clusters, n_features, dtype, draw, weighted=Fal
         ([1200], [100], 4, "float32", even),
         ([1100], [300], 3, "float16", skewed),
         ([1100], [300], 2, "float64", in_order),
+        ([400], [200], 4, "float64", even),
         ([400], [200], 4, "int8", even),
         ([400], [200], 3, "bool", skewed),
         ([200], [2], 70, "float16", even),

@@ -90,7 +90,7 @@ def _vector_load(count: int) -> Any:
 def _emit_load_once(context: Any, builder: Any, given: Any, values: Any) -> Any:
     bits, element = given[0].dtype.bitwidth, context.get_value_type(given[0].dtype)
     address, words = _emit_address(context, builder, given, values), []
-    count, word = (2, _I64) if bits == 64 else (4, ir.IntType(max(16, bits)))
+    count, word = (2, _I64) if bits == 64 else (4, ir.IntType(max(16, bits)))  # no 8-bit registers
     names, letter = ",".join(f"${i}" for i in range(count)), "hrl"[word.width // 32]
     for offset in range(0, bits // 2, 16):  # a load has up to 16 bytes
         text = f"ld.global.cs.v{count}.u{bits} {{{names}}}, [${count}+{offset}];"

@@ -177,7 +177,7 @@ def certify(
         for i in range(_AHEAD):  # no store comes earlier, since it would hold up the next loads
             row = uint32(warp_first + 32 * i + cuda.laneid)
             if row < last:
-                labels[rows[i]] = max(winners[i], int32(0))  # even a hard row's must be some label
+                labels[rows[i]] = max(winners[i], int32(0))  # -1 is padding, which has no frame
                 if len(radii):
                     radii[row] = reaches[i]
             if doubtful >> i & 1:
